@@ -1,0 +1,76 @@
+"""The commands that use the ledger. ledger.sql has the server's side."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+from ridethrough.dialects.base import Command, Receipt
+
+__all__ = ["FIND_LEDGER", "HELLO", "LEDGER_FORMAT", "counts", "evict", "install", "mark", "seal", "tidy"]
+
+LEDGER_FORMAT = 1
+
+FIND_LEDGER = Command(
+    "find_ledger",
+    b"SELECT count(*) > 0 FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace s ON s.oid = p.pronamespace "
+    b"WHERE p.proname = 'hello' AND s.nspname = 'ridethrough'",
+)
+HELLO = Command("hello", b"SELECT ledger, format, now_ms FROM ridethrough.hello()")
+
+# Spelled unlike a caller's BEGIN and COMMIT, so that a server log or a fault relay can tell them apart.
+_BEGIN = Command("begin", b"start transaction isolation level read committed")
+_END = Command("commit", b"end")
+
+
+def _set_local(setting: str, value: str) -> Command:
+    return Command("set_local", f"SET LOCAL {setting} = {value}".encode())
+
+
+def _array(items: Sequence[str]) -> tuple[bytes]:
+    return (("{" + ",".join(items) + "}").encode(),)
+
+
+def _fields(receipt: Receipt) -> tuple[bytes, ...]:
+    return (receipt.slot.encode(), receipt.ledger.encode(), b"%d" % receipt.timeline)
+
+
+def install(subscribers_ready: bool = False) -> list[Command]:
+    return [
+        _BEGIN,
+        _set_local("search_path", "pg_catalog, pg_temp"),
+        _set_local("lock_timeout", "'10s'"),
+        *([_set_local("ridethrough.subscribers_ready", "on")] if subscribers_ready else []),
+        Command("install", files(__package__).joinpath("ledger.sql").read_bytes().strip()),
+        _END,
+    ]
+
+
+def mark(receipt: Receipt) -> Command:
+    params = (*_fields(receipt), b"%d" % receipt.count)
+    return Command("mark", b"SELECT ridethrough.mark($1, $2, $3, $4)", params, recurs=True)
+
+
+def seal(receipt: Receipt) -> list[Command]:
+    return [_BEGIN, Command("seal", b"SELECT ridethrough.seal($1, $2, $3)", _fields(receipt)), _END]
+
+
+def evict(tags: Sequence[str]) -> list[Command]:
+    # By tag, because behind a pooler a pid may be another client's by now. A backend that waits for
+    # the standby is spared: ending it would show others a commit that the standby does not have.
+    terminate = b"""SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+WHERE right(application_name, 19) = ANY ($1::text[]) AND usename = session_user
+  AND wait_event IS DISTINCT FROM 'SyncRep'"""
+    return [_BEGIN, _set_local("role", "NONE"), Command("evict", terminate, _array(tags)), _END]
+
+
+def counts(slots: Sequence[str]) -> Command:
+    return Command("counts", b"SELECT array_to_string(ridethrough.counts($1), ',', '')", _array(slots))
+
+
+def tidy(retired: Sequence[str]) -> list[Command]:
+    return [
+        _BEGIN,
+        _set_local("synchronous_commit", "off"),  # losing this work costs nothing, so no caller waits for it
+        _set_local("lock_timeout", "'100ms'"),
+        Command("tidy", b"SELECT ridethrough.retire($1), ridethrough.purge()", _array(retired)),
+        _END,
+    ]

@@ -1,0 +1,177 @@
+-- The ridethrough ledger, format 1. A second run, by any role, changes and locks no table.
+-- Errors: RT001 slot refused (run again on a new slot), RT002 the body ended the transaction,
+-- RT003 not the current primary, 22023 bad argument.
+DO $install$
+DECLARE
+    stray record;
+BEGIN
+-- IF NOT EXISTS alone races with other installers.
+PERFORM pg_advisory_xact_lock(hashtextextended('ridethrough install', 0));
+IF EXISTS (SELECT FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
+           WHERE s.nspname = 'ridethrough' AND c.relname = 'slot') THEN
+    RETURN;
+END IF;
+IF EXISTS (SELECT FROM pg_publication WHERE puballtables)
+   AND current_setting('ridethrough.subscribers_ready', true) IS DISTINCT FROM 'on' THEN
+    RAISE 'a FOR ALL TABLES publication would stop subscribers that lack the ledger'
+        USING ERRCODE = '55000',
+              HINT = 'Install on each subscriber first, then here with --subscribers-ready.';
+END IF;
+
+-- Not IF NOT EXISTS: that asks for the right to create a schema even when one was made for us.
+IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'ridethrough') THEN
+    CREATE SCHEMA ridethrough;
+END IF;
+
+-- Only the key is indexed and pages are left mostly empty, so that updates stay on their page.
+CREATE TABLE ridethrough.slot (
+    id      uuid PRIMARY KEY,  -- row_id() of the client's slot
+    n       bigint NOT NULL,   -- commits made on this slot
+    open    boolean NOT NULL,
+    touched timestamptz NOT NULL
+) WITH (fillfactor = 20);
+
+-- A slot born before the horizon may have been purged, so its missing row proves nothing.
+-- It is a sequence because a sequence is read past the snapshot of an old transaction.
+EXECUTE format('CREATE SEQUENCE ridethrough.horizon MINVALUE 0 START %s',
+               floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint);
+
+-- A slot is 48 bits of server time in ms, then 80 random bits. Whoever knows it can mark it, and
+-- every role can read the table and application_name, so both show only a hash of it.
+CREATE FUNCTION ridethrough.row_id(p_slot uuid) RETURNS uuid LANGUAGE sql IMMUTABLE AS $$
+    SELECT encode(substr(uuid_send(p_slot), 1, 6) || substr(sha256(uuid_send(p_slot)), 1, 10), 'hex')::uuid
+$$;
+
+CREATE FUNCTION ridethrough.tag(p_slot uuid) RETURNS text LANGUAGE sql IMMUTABLE AS
+$$ SELECT 'rt:' || left(encode(sha256(uuid_send(p_slot)), 'hex'), 16) $$;
+
+CREATE FUNCTION ridethrough.born(p_slot uuid) RETURNS bigint LANGUAGE sql IMMUTABLE AS
+$$ SELECT ('x' || encode(substr(uuid_send(p_slot), 1, 6), 'hex'))::bit(48)::bigint $$;
+
+-- Writes nothing. timeline is NULL on a standby. A later format keeps every function of this one.
+CREATE FUNCTION ridethrough.hello(OUT ledger text, OUT format int, OUT timeline bigint, OUT now_ms bigint)
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT c.system_identifier || '/' || d.oid, 1,
+           CASE WHEN NOT pg_is_in_recovery()
+                THEN ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::bigint END,
+           greatest(floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint, h.last_value)
+    FROM pg_control_system() c, pg_database d, ridethrough.horizon h
+    WHERE d.datname = current_database()
+$$;
+
+-- The last statement before COMMIT; an error here stops that COMMIT. Returns whether it marked.
+CREATE FUNCTION ridethrough.mark(p_slot uuid, p_ledger text, p_timeline bigint, p_n bigint) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_n  bigint;
+    here record;
+BEGIN
+    IF right(current_setting('application_name'), 19) IS DISTINCT FROM ridethrough.tag(p_slot) THEN
+        RAISE 'ridethrough: the body ended the transaction or changed application_name'
+            USING ERRCODE = 'RT002';
+    ELSIF current_setting('transaction_read_only') = 'on' AND pg_current_xact_id_if_assigned() IS NULL THEN
+        RETURN false;
+    END IF;
+    -- Not UPDATE: its search takes predicate locks, and so false 40001s under SERIALIZABLE.
+    INSERT INTO ridethrough.slot AS s VALUES (ridethrough.row_id(p_slot), 1, true, clock_timestamp())
+    ON CONFLICT (id) DO UPDATE SET n = s.n + 1, touched = excluded.touched WHERE s.open
+    RETURNING n INTO v_n;
+    IF (v_n = p_n) IS NOT TRUE THEN
+        RAISE 'ridethrough: the slot is sealed, purged or out of step' USING ERRCODE = 'RT001';
+    END IF;
+    -- After the insert, not before: purge moves the horizon first and deletes second.
+    IF v_n = 1 THEN
+        here := ridethrough.hello();
+        IF ridethrough.born(p_slot) < (SELECT last_value FROM ridethrough.horizon)
+           OR (here.ledger, here.timeline) IS DISTINCT FROM (p_ledger, p_timeline) THEN
+            RAISE 'ridethrough: the slot is too old, or was made for another server' USING ERRCODE = 'RT001';
+        END IF;
+    END IF;
+    -- A cancelled wait for the standby shows only as a WARNING, which must get through.
+    IF current_setting('client_min_messages') = 'error' THEN
+        PERFORM set_config('client_min_messages', 'warning', true);
+    END IF;
+    RETURN true;
+END $$;
+
+-- Waits for a commit in flight, bars a late one, and returns the slot's final count (NULL: unknown).
+-- It always writes, so its own COMMIT makes the verdict as durable as any commit.
+CREATE FUNCTION ridethrough.seal(p_slot uuid, p_ledger text, p_timeline bigint) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '2s' AS $$
+DECLARE
+    here record := ridethrough.hello();  -- behind a pooler, the client may have greeted another server
+    v_n  bigint;
+BEGIN
+    IF pg_current_xact_id_if_assigned() IS NOT NULL THEN  -- its COMMIT would commit an unmarked body
+        RAISE 'ridethrough: seal needs a transaction of its own' USING ERRCODE = '25001';
+    ELSIF p_ledger IS DISTINCT FROM here.ledger THEN
+        RETURN NULL;
+    ELSIF (here.timeline >= p_timeline) IS NOT TRUE THEN
+        RAISE 'ridethrough: this server is a standby or a former primary' USING ERRCODE = 'RT003';
+    END IF;
+    IF current_setting('synchronous_commit') <> 'remote_apply' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    PERFORM set_config('client_min_messages', 'warning', true);
+    INSERT INTO ridethrough.slot AS s VALUES (ridethrough.row_id(p_slot), 0, false, clock_timestamp())
+    ON CONFLICT (id) DO UPDATE SET open = false, touched = excluded.touched
+    RETURNING n INTO v_n;
+    IF v_n = 0 AND ridethrough.born(p_slot) < (SELECT last_value FROM ridethrough.horizon) THEN
+        RETURN NULL;
+    END IF;
+    RETURN v_n;
+END $$;
+
+-- Each slot's count, for finding commits that a failover lost. NULL where a purge may have taken the row.
+CREATE FUNCTION ridethrough.counts(p_slots uuid[]) RETURNS bigint[]
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT array_agg(
+        coalesce(s.n, CASE WHEN NOT h.is_called OR ridethrough.born(asked.slot) >= h.last_value THEN 0 END)
+        ORDER BY asked.place)
+    FROM ridethrough.horizon h, unnest(p_slots) WITH ORDINALITY AS asked (slot, place)
+    LEFT JOIN ridethrough.slot s ON s.id = ridethrough.row_id(asked.slot)
+$$;
+
+-- Deletes slots that their owner will never ask about. A sealed one stays, to bar a late commit.
+CREATE FUNCTION ridethrough.retire(p_slots uuid[]) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM ridethrough.slot
+    WHERE open AND id = ANY (ARRAY(SELECT ridethrough.row_id(slot) FROM unnest(p_slots) AS slot))
+$$;
+
+-- Deletes up to p_limit idle slots, and writes nothing if there are none. Call it in its own READ
+-- COMMITTED transaction. It can turn a verdict into unknown, never into a wrong one.
+CREATE FUNCTION ridethrough.purge(p_keep interval DEFAULT '7 days', p_limit int DEFAULT 5000) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_cut   timestamptz := clock_timestamp() - p_keep;
+    v_ms    bigint := floor(extract(epoch FROM v_cut) * 1000);
+    deleted bigint;
+BEGIN
+    IF (p_keep >= interval '1 day'
+        OR p_keep >= interval '0' AND pg_has_role(session_user, current_user, 'MEMBER')) IS NOT TRUE THEN
+        RAISE 'ridethrough: keep slots for a day or more (the owner may go down to 0)' USING ERRCODE = '22023';
+    END IF;
+    IF NOT EXISTS (SELECT FROM ridethrough.slot WHERE touched < v_cut)
+       OR NOT pg_try_advisory_xact_lock(hashtextextended('ridethrough purge', 0)) THEN
+        RETURN 0;  -- two at once could move the horizon back
+    END IF;
+    PERFORM setval('ridethrough.horizon', greatest(v_ms, last_value)) FROM ridethrough.horizon;
+    DELETE FROM ridethrough.slot WHERE id = ANY (ARRAY(
+        SELECT id FROM ridethrough.slot WHERE touched < v_cut AND ridethrough.born(id) < v_ms
+        LIMIT p_limit FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN deleted;
+END $$;
+
+-- Writes go through the functions: undo what ALTER DEFAULT PRIVILEGES gave.
+FOR stray IN SELECT DISTINCT c.oid::regclass AS rel, a.grantee FROM pg_class c, aclexplode(c.relacl) a
+             WHERE c.relnamespace = 'ridethrough'::regnamespace AND a.grantee <> c.relowner LOOP
+    EXECUTE format('REVOKE ALL ON %s FROM %s', stray.rel,
+                   CASE stray.grantee WHEN 0 THEN 'PUBLIC' ELSE stray.grantee::regrole::text END);
+END LOOP;
+GRANT USAGE ON SCHEMA ridethrough TO PUBLIC;
+GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA ridethrough TO PUBLIC;
+-- These hold no secret, and any role's pg_dump that worked before must go on working.
+GRANT SELECT ON ridethrough.slot, ridethrough.horizon TO PUBLIC;
+END $install$

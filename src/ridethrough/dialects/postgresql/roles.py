@@ -1,0 +1,48 @@
+"""Asking a server what it is and what it is doing. None of this needs the ledger or any right."""
+
+from ridethrough.dialects.base import Activity, Command, Row, Server
+
+__all__ = ["ROLE", "STILL_STANDBY", "activity", "is_true", "read_activity", "read_role"]
+
+# Read-only by the server's or the database's setting is a demotion. By the role's or the
+# client's, it is the user's own choice, and no other server would be different.
+ROLE = Command(
+    "role",
+    b"""SELECT system_identifier, extract(epoch FROM pg_postmaster_start_time()),
+    CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END,
+    CASE WHEN current_setting('default_transaction_read_only') = 'off' THEN true
+         ELSE (SELECT source IN ('user', 'database user', 'client', 'session')
+               FROM pg_settings WHERE name = 'default_transaction_read_only') END,
+    pg_backend_pid()
+FROM pg_control_system()""",
+)
+
+STILL_STANDBY = Command("still_standby", b"SELECT pg_is_in_recovery()")
+
+
+def read_role(row: Row) -> tuple[Server, int]:
+    cluster, started, timeline, accepts_writes, backend = row
+    number = int(timeline, 16) if timeline else None
+    server = Server(str(cluster), str(started), number, writable=bool(number) and accepts_writes == "t")
+    return server, int(backend or 0)
+
+
+def activity(recent: float) -> Command:
+    # A backend whose state is hidden or not tracked counts as working.
+    return Command(
+        "activity",
+        b"""SELECT string_agg(pid::text, ',') FILTER (
+           WHERE (state LIKE 'idle%' AND state_change < clock_timestamp() - $1::interval) IS NOT TRUE),
+       bool_or(wait_event = 'SyncRep' AND query_start < clock_timestamp() - interval '0.5 s')
+FROM pg_stat_activity WHERE usename = session_user""",
+        (b"%f s" % recent,),
+    )
+
+
+def read_activity(row: Row) -> Activity:
+    working, stalled = row
+    return Activity(frozenset(map(int, working.split(","))) if working else frozenset(), stalled == "t")
+
+
+def is_true(row: Row) -> bool:
+    return row[0] == "t"

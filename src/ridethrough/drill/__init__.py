@@ -1,0 +1,1 @@
+"""Scenarios that run real clients through real faults, and count the rows afterwards."""

@@ -1,0 +1,72 @@
+"""Connecting to one chosen host, without blocking and with the reason for a refusal."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.conninfo import make_conninfo
+from psycopg.pq.abc import PGconn
+
+from ridethrough.dialects import postgresql
+from ridethrough.drivers.psycopg import private
+from ridethrough.drivers.psycopg.address import Address
+from ridethrough.drivers.psycopg.link import PsycopgLink
+from ridethrough.engine.client import Client
+from ridethrough.engine.ports import Dial, Endpoint
+from ridethrough.runtime.base import READ, WRITE, SocketRuntime
+from ridethrough.runtime.process import reset_after_fork, shared_gate
+from ridethrough.runtime.threads import THREADS
+
+_CHECK_EVERY = 0.02
+_CODE = re.compile(r":  ([0-9]{2}[0-9A-Z]{3}|[A-Z][0-9A-Z][0-9]{3}): ")
+
+
+def new_client(address: Address, runtime: SocketRuntime, **options: Any) -> Client:
+    login = (frozenset(address.options.items()), address.connect_timeout)
+    gate = shared_gate(login, address.hosts, address.wanted, postgresql, dialler(address, THREADS))
+    client = Client(gate, postgresql, dialler(address, runtime), runtime, public_url=str(address), **options)
+    reset_after_fork(client)
+    return client
+
+
+def dialler(address: Address, runtime: SocketRuntime) -> Dial:
+    async def dial(endpoint: Endpoint, give_up: Callable[[], bool]) -> PsycopgLink:
+        ends = runtime.now() + address.connect_timeout
+        place = {"host": endpoint.host, "hostaddr": endpoint.address, "port": str(endpoint.port)}
+        conninfo = make_conninfo("", **address.options, **place, target_session_attrs="any")
+        pgconn = pq.PGconn.connect_start(conninfo.encode())
+        try:
+            await _log_in(pgconn, runtime, lambda: give_up() or runtime.now() >= ends)
+            connection_class = psycopg.AsyncConnection if runtime.is_async else psycopg.Connection
+            return PsycopgLink(connection_class(pgconn), runtime)
+        except BaseException:
+            pgconn.finish()
+            raise
+
+    return dial
+
+
+async def _log_in(pgconn: PGconn, runtime: SocketRuntime, give_up: Callable[[], bool]) -> None:
+    private.show_error_codes(pgconn, True)
+    state: int = pq.PollingStatus.WRITING
+    while state != pq.PollingStatus.OK:
+        if state == pq.PollingStatus.FAILED or pgconn.status == pq.ConnStatus.BAD:
+            raise _refusal(pgconn)
+        events = READ if state == pq.PollingStatus.READING else WRITE
+        while not await runtime.ready(pgconn.socket, events, _CHECK_EVERY):
+            if give_up():
+                raise psycopg.errors.ConnectionTimeout("connection timeout expired")
+        state = pgconn.connect_poll()
+    private.show_error_codes(pgconn, False)
+    pgconn.nonblocking = 1
+
+
+def _refusal(pgconn: PGconn) -> psycopg.OperationalError:
+    text = pgconn.error_message.decode(errors="replace")
+    readable = re.sub(r"\nLOCATION: .*", "", _CODE.sub(":  ", text)).strip()
+    error = psycopg.OperationalError(f"connection failed: {readable}")
+    if codes := _CODE.findall(text):
+        error.sqlstate = codes[-1]
+    return error

@@ -1,0 +1,276 @@
+"""A psycopg connection as the engine's `Link`, on libpq's pipeline mode."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.pq.abc import PGcancelConn, PGconn, PGresult
+
+from ridethrough.coroutines import drive
+from ridethrough.dialects import postgresql
+from ridethrough.dialects.base import Command, Fault, Row
+from ridethrough.drivers.psycopg import private
+from ridethrough.drivers.psycopg.prepared import Prepared
+from ridethrough.drivers.psycopg.statement import PsycopgStatement
+from ridethrough.engine.ports import Reply, Status
+from ridethrough.runtime.base import READ, WRITE, SocketRuntime
+from ridethrough.runtime.tether import Tether
+from ridethrough.runtime.threads import THREADS
+from ridethrough.transient import diagnose
+
+Watch = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
+
+_CANCEL_TIMEOUT = 1.0
+_SKIP = object()
+
+_STATUS: dict[int, Status] = {
+    pq.TransactionStatus.IDLE: Status.IDLE,
+    pq.TransactionStatus.INTRANS: Status.OPEN,
+    pq.TransactionStatus.INERROR: Status.FAILED,
+    pq.TransactionStatus.ACTIVE: Status.BUSY,
+    pq.TransactionStatus.UNKNOWN: Status.LOST,
+}
+_SUCCEEDED = {pq.ExecStatus.COMMAND_OK, pq.ExecStatus.TUPLES_OK, pq.ExecStatus.EMPTY_QUERY}
+_COPYING = {pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH}
+_SYNC, _ERROR = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
+
+
+class PsycopgLink:
+    def __init__(self, connection: Any, runtime: SocketRuntime) -> None:
+        self.connection = connection
+        self.heard_at = 0.0
+        self._runtime = runtime
+        self._pgconn: PGconn = connection.pgconn
+        self._tether = Tether(partial(_socket_of, self._pgconn))
+        self._prepared = Prepared(None)
+        self._replication_warnings: list[None] = []
+        self._waiting = self._closing = False
+        self._cancel_request: PGcancelConn | None = None
+        private.set_autocommit(connection, True)
+        connection.add_notice_handler(partial(_note_replication_warning, self._replication_warnings))
+
+    def encode(self, sql: Any, params: Any) -> PsycopgStatement:
+        return PsycopgStatement(self.connection, sql, params)
+
+    def identify(self, backend: int) -> bool:
+        is_direct = backend == self._pgconn.backend_pid
+        if not is_direct:  # a pooler may run each transaction on another server connection
+            self.connection.prepare_threshold = None
+        return is_direct
+
+    def take_over_preparing(self) -> None:
+        # psycopg's own cache would now and then send DEALLOCATE ALL, and take our statements with it.
+        self._prepared = Prepared(self.connection.prepare_threshold)
+        self.connection.prepare_threshold = None
+
+    async def exchange(self, steps: Sequence[Any]) -> Reply:
+        pgconn = self._pgconn
+        results: list[PGresult] = []
+        self._replication_warnings.clear()
+        try:
+            if self._tether.is_cut:
+                raise self.lost_error()
+            if pgconn.pipeline_status or pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
+                raise psycopg.ProgrammingError("a COPY, stream or pipeline is still open on this connection")
+            if len(steps) == 1 and not isinstance(steps[0], Command) and steps[0].text.is_script:
+                error = await self._run_script(steps[0], results)
+            else:
+                error = await self._run_pipeline(steps, results)
+        except psycopg.Error as failure:
+            error = failure
+            self._tether.cut()
+        if error is not None and postgresql.fault(error) is Fault.STALE_PLAN:
+            self._prepared.distrust()
+        return Reply(results, error, bool(self._replication_warnings))
+
+    async def _run_script(self, script: PsycopgStatement, results: list[PGresult]) -> Exception | None:
+        if script.params:
+            return await self._run_pipeline([script], results)  # the server says why that cannot be
+        self._pgconn.send_query(script.sql)
+        every: list[PGresult] = []
+        error = await self._receive(None, every)
+        results += [] if error else every[:1]
+        return error
+
+    async def _run_pipeline(self, steps: Sequence[Any], results: list[PGresult]) -> Exception | None:
+        pgconn, prepared = self._pgconn, self._prepared
+        # For each result to come: None for a step's own, or what to record when a preparation succeeds.
+        expected: list[Any] = []
+        unsent = None
+        clears = prepared.needs_clearing and pgconn.transaction_status == pq.TransactionStatus.IDLE
+        pgconn.enter_pipeline_mode()
+        if clears and len(steps) > 1:  # a lone step may be one that cannot share a transaction
+            pgconn.send_query_params(b"DEALLOCATE ALL", None)
+            expected.append(_SKIP)
+            prepared.needs_clearing = False
+        try:
+            for step in steps:
+                self._send(step, expected)
+        except psycopg.OperationalError as error:
+            if pgconn.status == pq.ConnStatus.BAD:
+                raise
+            unsent = error  # libpq refused it, as with too many parameters
+            diagnose(unsent, None)
+        pgconn.pipeline_sync()
+        return await self._receive(expected, results) or unsent
+
+    def _send(self, step: Command | PsycopgStatement, expected: list[Any]) -> None:
+        pgconn, prepared = self._pgconn, self._prepared
+        key: Hashable
+        if isinstance(step, Command):
+            key, types, formats, recurs = step.sql, None, None, step.recurs
+        else:
+            key, types, formats, recurs = (step.sql, step.types), step.types, step.formats, True
+        name = prepared.names.get(key)
+        if name is None and recurs and (name := prepared.new_name(key)):
+            pgconn.send_prepare(name, step.sql, types)
+            expected.append((key, name))
+        if name:
+            pgconn.send_query_prepared(name, step.params, formats)
+        else:
+            pgconn.send_query_params(step.sql, step.params, types, formats)
+        expected.append(None)
+
+    async def _receive(self, expected: list[Any] | None, results: list[PGresult]) -> Exception | None:
+        """Read to the end of a pipeline, or of a script where `expected` is None."""
+        pgconn = self._pgconn
+        kinds = iter(expected or ())
+        error: Exception | None = None
+        try:
+            while pgconn.flush():
+                if await self._wait(READ | WRITE) & READ:
+                    pgconn.consume_input()
+            while True:
+                while pgconn.is_busy():
+                    await self._wait(READ)
+                    pgconn.consume_input()
+                if (result := pgconn.get_result()) is None:
+                    if pgconn.status == pq.ConnStatus.BAD:
+                        raise self.lost_error()
+                    if expected is None:
+                        break
+                elif (status := result.status) in _SUCCEEDED:
+                    if (kind := next(kinds, None)) is None:
+                        results.append(result)
+                    elif kind is not _SKIP:
+                        self._prepared.names[kind[0]] = kind[1]
+                elif status == _SYNC:
+                    pgconn.exit_pipeline_mode()
+                    break
+                elif status == _ERROR:
+                    error = error or private.error_from(result, self.connection.info.encoding)
+                elif status in _COPYING:  # refused by its text before it is sent; this only prevents a hang
+                    raise psycopg.ProgrammingError("COPY needs tx.connection.cursor().copy()")
+        except psycopg.Error as failure:
+            self._tether.cut()
+            return error or failure  # the server's last words say more than "connection closed"
+        while notification := pgconn.notifies():
+            if pgconn.notify_handler:
+                pgconn.notify_handler(notification)
+        return error
+
+    async def _wait(self, events: int) -> int:
+        self._waiting = True
+        try:
+            ready = await self._runtime.ready(self._tether.fd, events)
+        finally:
+            self._waiting = False
+            if self._closing:
+                self.close()
+        self.heard_at = self._runtime.now()
+        return ready
+
+    def lend(self, watch: Watch, autocommit: bool) -> None:
+        """Send the driver's own waits through `watch`, until `take_back`."""
+        own_wait = partial(type(self.connection).wait, self.connection)
+
+        def wait(steps: Generator[int, int, Any], *args: Any, **kwargs: Any) -> Any:
+            if args or any(value is not None for value in kwargs.values()):
+                return own_wait(steps, *args, **kwargs)  # notifies(), which has a timeout of its own
+            watched: Any = watch(lambda: self._follow(steps))
+            return watched if self._runtime.is_async else drive(watched)
+
+        self.connection.wait = wait
+        private.set_autocommit(self.connection, autocommit)
+
+    def take_back(self) -> None:
+        vars(self.connection).pop("wait", None)
+        private.set_autocommit(self.connection, True)
+
+    async def _follow(self, steps: Generator[int, int, Any]) -> Any:
+        try:
+            if self._tether.is_cut:
+                raise self.lost_error()
+            events = next(steps)
+            while True:
+                events = steps.send(await self._wait(events))
+        except StopIteration as finished:
+            return finished.value
+        except psycopg.Error as error:
+            if error.diag.severity_nonlocalized in ("FATAL", "PANIC"):
+                self._tether.cut()
+            raise
+
+    def row(self, result: PGresult) -> Row:
+        values = (result.get_value(0, column) for column in range(result.nfields))
+        return [None if value is None else value.decode() for value in values]
+
+    def status(self) -> Status:
+        return Status.LOST if self._tether.is_cut else _STATUS[self._pgconn.transaction_status]
+
+    def application_name(self) -> str:
+        return (self._pgconn.parameter_status(b"application_name") or b"").decode(errors="replace")
+
+    def lost_error(self) -> psycopg.OperationalError:
+        return psycopg.OperationalError("the connection is lost")
+
+    def has_input(self) -> bool:
+        return self._tether.has_input()
+
+    def is_starved(self) -> bool:
+        return self._pgconn.transaction_status == pq.TransactionStatus.ACTIVE and not self._tether.has_input()
+
+    def cut(self) -> None:
+        self._prepare_cancel()
+        self._tether.cut()
+
+    def close(self, cancel: bool = False) -> None:
+        if cancel and (request := self._cancel_request or self._prepare_cancel()):
+            THREADS.spawn(_send_cancel(request))
+        self._cancel_request = None
+        if self._waiting:  # another task waits on the socket; it wakes, and finishes this
+            self._closing = True
+            self._tether.cut()
+        else:
+            self._pgconn.finish()
+            self._tether.close()
+
+    def _prepare_cancel(self) -> PGcancelConn | None:
+        """Made while the connection still stands: libpq forgets the key when it notices the cut."""
+        if not self._tether.is_cut and self._pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
+            with contextlib.suppress(psycopg.Error):  # libpq before 17; the backend is evicted later instead
+                self._cancel_request = self._pgconn.cancel_conn()
+        return self._cancel_request
+
+
+def _socket_of(pgconn: PGconn) -> int | None:
+    return None if pgconn.status == pq.ConnStatus.BAD else pgconn.socket
+
+
+def _note_replication_warning(warnings: list[None], notice: psycopg.errors.Diagnostic) -> None:
+    if notice.source_function == "SyncRepWaitForLSN":
+        warnings.append(None)
+
+
+async def _send_cancel(request: PGcancelConn) -> None:
+    ends = THREADS.now() + _CANCEL_TIMEOUT
+    waits: dict[int, int] = {pq.PollingStatus.READING: READ, pq.PollingStatus.WRITING: WRITE}
+    with contextlib.suppress(psycopg.Error):
+        request.start()
+        events: int | None = WRITE
+        while events and await THREADS.ready(request.socket, events, max(0, ends - THREADS.now())):
+            events = waits.get(request.poll())
+    request.finish()

@@ -1,0 +1,56 @@
+"""A user's statement on its way to the server, and its rows on their way back, by psycopg's own rules."""
+
+from typing import Any
+
+from psycopg import ProgrammingError, pq
+from psycopg.adapt import Transformer
+from psycopg.pq.abc import PGresult
+from psycopg.rows import tuple_row
+
+from ridethrough.dialects import postgresql
+from ridethrough.dialects.postgresql.text import read_text
+from ridethrough.drivers.psycopg import private
+
+
+class PsycopgStatement:
+    __slots__ = ("_connection", "_transformer", "formats", "params", "sql", "text", "types")
+
+    def __init__(self, connection: Any, sql: Any, params: Any) -> None:
+        self._connection = connection
+        self._transformer = Transformer(connection)
+        query = private.convert(self._transformer, sql, params)
+        self.sql, self.params, self.types, self.formats = (
+            query.query,
+            query.params,
+            query.types,
+            query.formats,
+        )
+        self.text = read_text(self.sql)
+
+    def as_cursor(self, number: int) -> "PsycopgStatement":
+        self.sql = postgresql.declare_prefix(number) + self.sql
+        return self
+
+    def rowcount(self, result: PGresult) -> int:
+        if result.status == pq.ExecStatus.TUPLES_OK:
+            return result.ntuples
+        return -1 if result.command_tuples is None else result.command_tuples
+
+    def rows(self, result: PGresult, row_factory: Any, limit: int | None = None) -> list[Any]:
+        if result.status != pq.ExecStatus.TUPLES_OK:
+            status = (result.command_status or b"").decode()
+            raise ProgrammingError(
+                f"the statement produced no rows ({status}): use execute, or add RETURNING"
+            )
+        make_row = tuple
+        if (row_factory := row_factory or self._connection.row_factory) is not tuple_row:
+            cursor = self._connection.cursor()
+            cursor.pgresult = result
+            make_row = row_factory(cursor)
+        self._transformer.set_pgresult(result)
+        count = result.ntuples if limit is None else min(limit, result.ntuples)
+        return self._transformer.load_rows(0, count, make_row)
+
+    def value(self, result: PGresult) -> Any:
+        rows = self.rows(result, tuple_row, limit=1)
+        return rows[0][0] if rows and rows[0] else None

@@ -1,0 +1,45 @@
+"""A rerun must get the same arguments as the first attempt."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Any
+
+from ridethrough.errors import UsageError
+
+_PLAIN = {int, str, float, bool, bytes, list, tuple, dict, set, type(None)}
+
+
+def rewinder(arguments: Iterable[Any]) -> Callable[[], None] | None:
+    """What to do before a rerun, if any argument is used up by reading it."""
+    streams = [(each, _position(each)) for each in arguments if type(each) not in _PLAIN and _is_stream(each)]
+    if not streams:
+        return None
+
+    def rewind() -> None:
+        for stream, position in streams:
+            if position is None or getattr(stream, "closed", False):
+                raise UsageError(
+                    f"The transaction must run again, but its {type(stream).__name__} argument can be read "
+                    "only once. Nothing was committed. Pass a list, or an open file that can seek."
+                )
+            stream.seek(position)
+
+    return rewind
+
+
+def _is_stream(argument: object) -> bool:
+    # On the type: asking a lazy object for an attribute may load it.
+    kind = type(argument)
+    if issubclass(kind, Iterator | AsyncIterator):
+        return True
+    if hasattr(kind, "__enter__"):  # tempfile's wrappers pass attributes on to their file
+        return hasattr(argument, "read")
+    return hasattr(kind, "read") and hasattr(kind, "close")
+
+
+def _position(stream: Any) -> int | None:
+    try:
+        can_seek = not inspect.iscoroutinefunction(stream.seek) and stream.seekable()
+        return int(stream.tell()) if can_seek else None
+    except (AttributeError, OSError, ValueError):
+        return None

@@ -1,0 +1,154 @@
+"""The retry loop around a transaction."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from ridethrough.dialects.base import Fault
+from ridethrough.engine.client import Lease
+from ridethrough.engine.line import Line
+from ridethrough.engine.options import Options
+from ridethrough.engine.ports import Wanted
+from ridethrough.engine.settle import COMMITTED_TOKEN, note_interruption
+from ridethrough.engine.slots import Book
+from ridethrough.engine.transaction import Hook, Phase, Transaction
+from ridethrough.errors import CommitUnknown, Error, RetryExhausted
+from ridethrough.policy import Budget, RetryPolicy, involves_doubt
+from ridethrough.transient import Transient, diagnose
+
+T = TypeVar("T")
+
+log = logging.getLogger("ridethrough")
+
+_FREE_RERUNS = 3
+"""Failures of our own making do not count against the policy, up to this many in one call."""
+
+
+class Call:
+    def __init__(self, lease: Lease, policy: RetryPolicy, options: Options) -> None:
+        self.lease = lease
+        self._client = lease.client
+        self._options = options
+        self._budget = Budget(policy, self._client.now())
+        self._free_reruns = _FREE_RERUNS
+        self._wrote = self._maybe_committed = False
+
+    async def run(
+        self,
+        body: Callable[[Transaction], Awaitable[T]],
+        before_rerun: Callable[[], None] | None = None,
+        commit: bool = True,
+    ) -> tuple[T, Transaction]:
+        """Run the body until it commits. With `commit=False`, the caller ends transaction and lease."""
+        lease, budget = self.lease, self._budget
+        try:
+            line, book = await lease.ready(budget)
+            attempt = 0
+            while True:
+                attempt += 1
+                transaction = Transaction(lease, line, book, budget.policy, self._options, attempt)
+                try:
+                    result = await body(transaction)
+                    if commit:
+                        await transaction.commit()
+                        lease.release()
+                except Exception as error:
+                    line, book = await self._recover(transaction, error, before_rerun)
+                except BaseException:
+                    transaction.abandon()
+                    raise
+                else:
+                    if self._wrote and commit and not transaction.wrote and not transaction.lent:
+                        _warn_of_empty_rerun()
+                    return result, transaction
+        except BaseException as error:
+            lease.release()
+            self._client.reporter.counts["exhausted"] += isinstance(error, RetryExhausted)
+            if self._maybe_committed and isinstance(error, Exception):
+                message = "An attempt may have committed, and the idempotent call could not be repeated."
+                raise CommitUnknown(message) from error
+            raise
+
+    async def _recover(
+        self, transaction: Transaction, raised: Exception, before_rerun: Callable[[], None] | None
+    ) -> tuple[Line, Book]:
+        """Make ready for another attempt, or raise what ends the call."""
+        client, budget, failed = self._client, self._budget, transaction.line
+        self._wrote |= transaction.wrote
+        self._maybe_committed |= transaction.maybe_committed
+        was_dead = failed.is_lost and failed.idle_since is not None
+        await transaction.roll_back()
+        error = await self._transient_cause(transaction, raised)
+        if error is None or (self.lease.pinned and self.lease.line is None):
+            raise raised
+
+        failed_at = client.now()
+        ours = was_dead or transaction.slot_refused or client.dialect.fault(error) is Fault.STALE_PLAN
+        if ours and self._free_reruns:
+            self._free_reruns -= 1
+            log.debug("Running again at once, after %s.", type(error).__name__)
+            if before_rerun:
+                before_rerun()
+            return await self.lease.ready(budget)
+
+        delay = budget.spend(error, failed_at)
+        if before_rerun:
+            before_rerun()
+        if self.lease.line is None:
+            outages = client.reporter.counts["primaries_lost"]
+            line, _ = await self.lease.ready(budget)
+            # Waiting at the gate was the backoff.
+            if line.server != failed.server or client.reporter.counts["primaries_lost"] != outages:
+                delay = 0.0
+        client.reporter.emit(budget.retry(error, delay, failed_at))
+        await client.sleep(failed_at + delay - client.now())
+        return await self.lease.ready(budget)
+
+    async def _transient_cause(self, transaction: Transaction, raised: Exception) -> Exception | None:
+        if transaction.escaped or transaction.phase is Phase.COMMITTED or involves_doubt(raised):
+            return None
+        doom, policy = transaction.doom, self._budget.policy
+        if isinstance(doom, Error):
+            return None
+        if doom and await self._is_demotion(transaction, doom):
+            diagnose(doom, Transient.NOT_APPLIED)
+            self.lease.drop(doom, retire_others=True)
+        return next((error for error in (doom, raised) if error and policy.classify(error)), None)
+
+    async def _is_demotion(self, transaction: Transaction, error: Exception) -> bool:
+        """Whether the server has changed its role. The user's own READ ONLY gives the same error."""
+        client, line = self._client, self.lease.line
+        is_read_only = client.dialect.fault(error) is Fault.READ_ONLY and not self._options.read_only
+        if (
+            not (is_read_only or transaction.slot_refused)
+            or client.gate.topology.wanted is not Wanted.PRIMARY
+        ):
+            return False
+        if line is None:
+            return is_read_only
+        reply = await line.exchange([client.dialect.ROLE])
+        return (
+            bool(reply.error) or client.dialect.read_role(line.link.row(reply.results[0]))[0] != line.server
+        )
+
+
+async def run_hooks(hooks: Iterable[Hook], await_results: bool) -> None:
+    """The commit stands, whatever these do."""
+    for hook in hooks:
+        try:
+            result = hook()
+            if await_results and inspect.isawaitable(result):
+                await result
+        except Exception:
+            log.exception("An on_commit callback raised. The transaction is committed.")
+        except BaseException as interruption:
+            note_interruption(interruption, COMMITTED_TOKEN)
+            raise
+
+
+def _warn_of_empty_rerun() -> None:
+    log.warning(
+        "A transaction's rerun wrote nothing, though an earlier attempt had. If the body keeps its "
+        "position or a 'done' flag in an outer object, that was not rolled back and its work was skipped."
+    )

@@ -1,0 +1,166 @@
+"""One PostgreSQL server."""
+
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+from ridethrough.lab.binaries import postgresql_bin
+from ridethrough.lab.processes import Process, Workspace, run, wait_until
+
+SETTINGS = {
+    "listen_addresses": "127.0.0.1",
+    "unix_socket_directories": "",
+    "fsync": "off",  # the lab kills processes, not machines, so nothing written is lost
+    "shared_buffers": "32MB",
+    "dynamic_shared_memory_type": "mmap",  # inside the folder, where a killed server's segments get removed
+    "wal_keep_size": "128MB",
+    "wal_retrieve_retry_interval": "50ms",
+}
+
+_PROMOTE = """DO $$ BEGIN
+    PERFORM pg_promote(wait => false);
+    WHILE pg_is_in_recovery() LOOP PERFORM pg_sleep(0.001); END LOOP;
+END $$"""
+
+
+def url_for(ports: list[int], password: str, database: str = "postgres", user: str = "postgres") -> str:
+    return f"postgresql://{user}:{password}@{','.join(f'127.0.0.1:{port}' for port in ports)}/{database}"
+
+
+def query(url: str, sql: str, params: Any = None) -> list[tuple[Any, ...]]:
+    with psycopg.connect(url, autocommit=True, connect_timeout=10, target_session_attrs="any") as connection:
+        cursor = connection.execute(sql, params)
+        return cursor.fetchall() if cursor.description else []
+
+
+class Node:
+    def __init__(
+        self, workspace: Workspace, name: str, password: str, settings: Mapping[str, object]
+    ) -> None:
+        self.name = name
+        self.port = workspace.new_port()
+        self.url = url_for([self.port], password)
+        self.data = workspace.folder / name
+        self.promoted_at: float | None = None
+        """When this server left recovery, as seconds since the epoch, to within about a millisecond."""
+        self._workspace = workspace
+        self._password = password
+        self._settings = {**SETTINGS, "port": self.port, "cluster_name": name, **settings}
+        self._process: Process | None = None
+        self._frozen = False
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name} on port {self.port}>"
+
+    @property
+    def is_up(self) -> bool:
+        return self._process is not None and self._process.is_running and not self._frozen
+
+    def query(self, sql: str, params: Any = None) -> list[tuple[Any, ...]]:
+        """Run SQL on a plain connection of its own, with no retry."""
+        return query(self.url, sql, params)
+
+    def value(self, sql: str, params: Any = None) -> Any:
+        return self.query(sql, params)[0][0]
+
+    def log(self) -> str:
+        assert self._process
+        return self._process.log.read_text(errors="replace")
+
+    def create(self) -> None:
+        password_file = self._workspace.write("password", self._password)
+        options = ["--no-sync", "--locale=C", "--encoding=UTF8", "--wal-segsize=1", "--auth=scram-sha-256"]
+        run(
+            [
+                postgresql_bin() / "initdb",
+                self.data,
+                "--username=postgres",
+                f"--pwfile={password_file}",
+                *options,
+            ]
+        )
+        self.start()
+
+    def copy(self, primary: "Node") -> None:
+        """Replace this server's data with the primary's, and start it as its standby."""
+        self.kill()
+        self._workspace.remove(self.data)
+        source = ["--host=127.0.0.1", f"--port={primary.port}", "--username=postgres"]
+        command: list[str | Path] = [
+            postgresql_bin() / "pg_basebackup",
+            "-D",
+            self.data,
+            "--no-sync",
+            "--checkpoint=fast",
+            *source,
+        ]
+        run(command, {"PGPASSWORD": self._password})
+        self._workspace.write(f"{self.name}/standby.signal", "")
+        self._settings |= {"primary_conninfo": self._conninfo(primary), "synchronous_standby_names": ""}
+        self.start()
+
+    def follow(self, primary: "Node | None") -> None:
+        self.configure(primary_conninfo=self._conninfo(primary) if primary else "")
+
+    def configure(self, **settings: object) -> None:
+        """Change settings, and wait until new connections have them."""
+        self._settings |= settings
+        self._write_settings()
+        if self.is_up:
+            loaded = self.value("SELECT pg_conf_load_time()")
+            self.query("SELECT pg_reload_conf()")
+            wait_until(lambda: self.value("SELECT pg_conf_load_time()") > loaded, "a reload")
+
+    def start(self) -> None:
+        """Start it in the role it last had. A former primary comes back writable."""
+        self._write_settings()
+        self._frozen = False
+        self._process = self._workspace.launch(self.name, [postgresql_bin() / "postgres", "-D", self.data])
+        self._process.wait_until(
+            lambda: psycopg.pq.PGconn.ping(self.url.encode()) == 0, f"{self.name} to start"
+        )
+
+    def stop(self) -> None:
+        """A clean, fast shutdown."""
+        if self._process:
+            self._process.stop(signal.SIGINT)
+
+    def kill(self) -> None:
+        """SIGKILL for the server and all its backends."""
+        if self._process:
+            self._process.kill()
+
+    def restart(self) -> None:
+        """A crash, then recovery."""
+        self.kill()
+        self.start()
+
+    def freeze(self) -> None:
+        """Suspend every process. Connections stay open, and nothing answers."""
+        assert self._process
+        self._process.freeze()
+        self._frozen = True
+
+    def thaw(self) -> None:
+        assert self._process
+        self._process.thaw()
+        self._frozen = False
+
+    def promote(self) -> None:
+        """Promote this server alone. `Cluster.promote` also makes the other standbys follow it."""
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(f"{_PROMOTE}; SELECT extract(epoch FROM clock_timestamp())::float8")
+            cursor.nextset()
+            self.promoted_at = cursor.fetchall()[0][0]
+
+    def _conninfo(self, primary: "Node") -> str:
+        return f"host=127.0.0.1 port={primary.port} user=postgres password={self._password}"
+
+    def _write_settings(self) -> None:
+        lines = [
+            "{} = '{}'".format(key, str(value).replace("'", "''")) for key, value in self._settings.items()
+        ]
+        self._workspace.write(f"{self.name}/postgresql.conf", "\n".join(lines) + "\n")

@@ -1,0 +1,244 @@
+"""A TCP relay that knows PostgreSQL's messages, so that a fault can be placed at one statement."""
+
+import contextlib
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from ridethrough.lab.processes import free_port, release_port, wait_until
+
+Match = str | re.Pattern[str]
+"""The words that a statement starts with, in any case, or a pattern to search its text for."""
+
+_ENCRYPTION_REQUESTS = {(8).to_bytes(4) + code.to_bytes(4) for code in (80877103, 80877104)}
+
+
+@dataclass
+class Fault:
+    """An armed fault. Assert on `times_fired`, so that a test proves its fault happened."""
+
+    pattern: re.Pattern[str]
+    side: Literal["request", "reply"]
+    action: Literal["drop", "hold", "strand"]
+    times: float
+    times_fired: int = 0
+    _taken: int = 0
+    _released: threading.Event = field(default_factory=threading.Event)
+
+    def wait(self, times: int = 1) -> None:
+        wait_until(lambda: self.times_fired >= times, "the fault to fire")
+
+    def release(self) -> None:
+        """Let held messages go on, and hold no more."""
+        self.times = 0
+        self._released.set()
+
+
+class Relay:
+    """Listens on `port` and forwards to `target`, both on loopback. It declines TLS, to read the traffic."""
+
+    def __init__(self, target: int) -> None:
+        self.target = target
+        """The port that new connections go to. Change it to move a virtual address."""
+        self.latency = 0.0
+        """Seconds added to each round trip."""
+        self.port = free_port()
+        self.connections = 0
+        self.round_trips = 0
+        self._faults: list[Fault] = []
+        self._sessions: set[_Session] = set()
+        self._lock = threading.Lock()
+        self._silent = False
+        self._listener = socket.create_server(("127.0.0.1", self.port), backlog=512)
+        _start(self._accept)
+
+    def drop_reply_to(self, statement: Match, times: float = 1) -> Fault:
+        """The server runs the statement; the connection closes before the client hears of it."""
+        return self._arm(statement, "reply", "drop", times)
+
+    def drop_request(self, statement: Match, times: float = 1) -> Fault:
+        """The connection closes before the statement reaches the server."""
+        return self._arm(statement, "request", "drop", times)
+
+    def hold_reply_to(self, statement: Match, times: float = 1) -> Fault:
+        """The server runs the statement, and its reply waits for `release()`."""
+        return self._arm(statement, "reply", "hold", times)
+
+    def hold_request(self, statement: Match, times: float = 1, disconnect: bool = False) -> Fault:
+        """The statement waits for `release()`. With `disconnect`, only the client's side closes meanwhile."""
+        return self._arm(statement, "request", "strand" if disconnect else "hold", times)
+
+    def silence(self, new_connections: bool = True) -> None:
+        """Stop forwarding, and close nothing. With `new_connections=False`, later connections work."""
+        self._silent = new_connections
+        for session in list(self._sessions):
+            session.flowing.clear()
+
+    def resume(self) -> None:
+        self._silent = False
+        for session in list(self._sessions):
+            session.flowing.set()
+
+    def disconnect(self) -> int:
+        """Close every connection, and return how many there were."""
+        sessions = list(self._sessions)
+        for session in sessions:
+            session.close()
+        return len(sessions)
+
+    def close(self) -> None:
+        _close(self._listener)
+        self.disconnect()
+        for fault in self._faults:
+            fault.release()
+        release_port(self.port)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _arm(
+        self,
+        statement: Match,
+        side: Literal["request", "reply"],
+        action: Literal["drop", "hold", "strand"],
+        times: float,
+    ) -> Fault:
+        if isinstance(statement, str):
+            statement = re.compile(rf"(^|;)\s*{re.escape(statement)}", re.IGNORECASE)
+        fault = Fault(statement, side, action, times)
+        with self._lock:
+            self._faults = [*(f for f in self._faults if f._taken < f.times or f.action != "drop"), fault]
+        return fault
+
+    def _take_fault(self, statements: list[str]) -> Fault | None:
+        with self._lock:
+            for fault in self._faults:
+                if fault._taken < fault.times and any(map(fault.pattern.search, statements)):
+                    fault._taken += 1
+                    return fault
+        return None
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                session = _Session(self, self._listener.accept()[0])
+                self.connections += 1
+                self._sessions.add(session)
+                if not self._silent:
+                    session.flowing.set()
+                _start(session.forward_requests)
+
+
+class _Session:
+    def __init__(self, relay: Relay, client: socket.socket) -> None:
+        self.flowing = threading.Event()
+        self._relay = relay
+        self._target = relay.target
+        self._client = client
+        self._server = socket.socket()
+        self._prepared: dict[bytes, str] = {}
+        self._reply_fault: Fault | None = None
+        self._answered = True
+        for end in (client, self._server):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def close(self) -> None:
+        _close(self._client)
+        _close(self._server)
+        self.flowing.set()
+        self._relay._sessions.discard(self)
+
+    def forward_requests(self) -> None:
+        with contextlib.suppress(OSError):
+            while (greeting := self._receive(self._client)) in _ENCRYPTION_REQUESTS:
+                self._client.sendall(b"N")
+            self._server.connect(("127.0.0.1", self._target))
+            self._server.sendall(greeting)
+            _start(self._forward_replies)
+            for messages in self._messages(self._client):
+                fault = self._relay._take_fault([text for each in messages if (text := self._runs(each))])
+                if fault and fault.side == "request":
+                    self._fire(fault)
+                self._reply_fault = fault if fault and fault.side == "reply" else self._reply_fault
+                if self._answered:
+                    self._answered = False
+                    self._relay.round_trips += 1
+                    if self._relay.latency:
+                        time.sleep(self._relay.latency)
+                self._server.sendall(b"".join(messages))
+                if fault and fault.action == "strand":
+                    wait_until(
+                        lambda: self._answered or self._server.fileno() < 0, "the late request's reply"
+                    )
+        self.close()
+
+    def _forward_replies(self) -> None:
+        kept: list[bytes] = []
+        with contextlib.suppress(OSError):
+            for messages in self._messages(self._server):
+                kept += messages
+                if fault := self._reply_fault:
+                    if not any(message.startswith(b"Z") for message in messages):
+                        continue  # the fault fires once the server has finished
+                    self._reply_fault = None
+                    self._fire(fault)
+                self._answered = True
+                self._client.sendall(b"".join(kept))
+                kept = []
+        self.close()
+
+    def _fire(self, fault: Fault) -> None:
+        with self._relay._lock:
+            fault.times_fired += 1
+        if fault.action == "drop":
+            raise ConnectionAbortedError
+        if fault.action == "strand":
+            _close(self._client)
+        fault._released.wait()
+
+    def _receive(self, source: socket.socket) -> bytes:
+        try:
+            data = source.recv(1 << 16)
+        finally:
+            self.flowing.wait()  # a silent network does not pass on a close, either
+        if not data:
+            raise ConnectionResetError
+        return data
+
+    def _messages(self, source: socket.socket) -> Iterator[list[bytes]]:
+        """The whole messages in each arrival."""
+        buffer = bytearray()
+        while True:
+            buffer += self._receive(source)
+            messages = []
+            while len(buffer) >= 5 and len(buffer) >= (size := 1 + int.from_bytes(buffer[1:5])):
+                messages.append(bytes(buffer[:size]))
+                del buffer[:size]
+            if messages:
+                yield messages
+
+    def _runs(self, message: bytes) -> str | None:
+        """The text of the statement that this message runs, if it runs one."""
+        kind, fields = message[:1], message[5:].split(b"\0", 2)
+        if kind == b"Q":
+            return fields[0].decode(errors="replace")
+        if kind == b"P":
+            self._prepared[fields[0]] = fields[1].decode(errors="replace")
+        return self._prepared.get(fields[1]) if kind == b"B" else None
+
+
+def _start(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="relay", daemon=True).start()
+
+
+def _close(end: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)  # wakes a thread that is reading it
+    end.close()

@@ -1,0 +1,206 @@
+"""The interface for asyncio."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+
+from ridethrough.native import core, statements
+from ridethrough.native.base import (
+    CallerBase,
+    DatabaseBase,
+    Params,
+    Query,
+    SessionBase,
+    TransactionBase,
+    plan_from,
+)
+from ridethrough.native.statements import Request, Result, load_all, load_one, load_result, load_value
+from ridethrough.policy import RetryPolicy
+from ridethrough.runtime.tasks import TASKS
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+
+
+class AsyncTransaction(TransactionBase):
+    """One attempt. Statements here are never rerun alone: the whole function is."""
+
+    _is_async = True
+
+    async def execute(self, sql: Query, params: Params = None) -> Result:
+        return await statements.execute(self._transaction, Request(sql, params), load_result)
+
+    async def fetch_all(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> list[Any]:
+        return await statements.execute(self._transaction, Request(sql, params, row_factory), load_all)
+
+    async def fetch_one(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> Any:
+        """The first row, or None."""
+        return await statements.execute(self._transaction, Request(sql, params, row_factory), load_one)
+
+    async def fetch_value(self, sql: Query, params: Params = None) -> Any:
+        """The first column of the first row, or None."""
+        return await statements.execute(self._transaction, Request(sql, params), load_value)
+
+    def stream(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> AsyncIterator[Any]:
+        """Rows, a thousand at a time from the server. Other statements may run between them."""
+        return _rows(statements.batches(self._transaction, Request(sql, params, row_factory)))
+
+    def savepoint(self) -> AbstractAsyncContextManager[None]:
+        """If the block raises, its writes and callbacks are undone and the transaction can go on."""
+        return core.savepoint(self._transaction)
+
+    @property
+    def connection(self) -> Any:
+        """The driver's own connection, inside this transaction. It cannot commit."""
+        return core.lend(self._transaction)
+
+
+class AsyncDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[AsyncTransaction, P], Awaitable[T]], /
+    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[S, AsyncTransaction, P], Awaitable[T]], /
+    ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
+
+
+class _Caller(CallerBase):
+    """Each statement is a transaction of its own, or joins the one that is open."""
+
+    async def execute(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> Result:
+        plan = plan_from(policy, idempotent)
+        return await self._core.statement(Request(sql, params), load_result, plan, self._session)
+
+    async def fetch_all(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        row_factory: Any = None,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> list[Any]:
+        plan = plan_from(policy, idempotent)
+        return await self._core.statement(Request(sql, params, row_factory), load_all, plan, self._session)
+
+    async def fetch_one(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        row_factory: Any = None,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> Any:
+        """The first row, or None."""
+        plan = plan_from(policy, idempotent)
+        return await self._core.statement(Request(sql, params, row_factory), load_one, plan, self._session)
+
+    async def fetch_value(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> Any:
+        """The first column of the first row, or None."""
+        plan = plan_from(policy, idempotent)
+        return await self._core.statement(Request(sql, params), load_value, plan, self._session)
+
+    def stream(
+        self, sql: Query, params: Params = None, *, row_factory: Any = None, policy: RetryPolicy | None = None
+    ) -> AsyncIterator[Any]:
+        """Rows, a thousand at a time from the server. It is retried until the first has been handed over."""
+        return _rows(self._core.stream(Request(sql, params, row_factory), plan_from(policy), self._session))
+
+    async def run(
+        self,
+        function: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        isolation: str | None = None,
+        read_only: bool = False,
+        idempotent: bool = False,
+        policy: RetryPolicy | None = None,
+        **kwargs: Any,
+    ) -> T:
+        """Call `function(tx, *args, **kwargs)` in a transaction that commits exactly once."""
+        plan = plan_from(policy, idempotent, isolation, read_only)
+        result: T = await self._core.run(function, (), args, kwargs, plan, self._session)
+        return result
+
+    @overload
+    def transactional(
+        self, function: Callable[Concatenate[AsyncTransaction, P], Awaitable[T]], /
+    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def transactional(
+        self, function: Callable[Concatenate[S, AsyncTransaction, P], Awaitable[T]], /
+    ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
+    @overload
+    def transactional(
+        self,
+        *,
+        isolation: str | None = None,
+        read_only: bool = False,
+        idempotent: bool = False,
+        policy: RetryPolicy | None = None,
+    ) -> AsyncDecorator: ...
+    def transactional(self, function: Any = None, **options: Any) -> Any:
+        """`run` as a decorator. Callers leave out `tx`."""
+        return self._transactional(function, **options)
+
+    def _wrapper(self, start: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
+        async def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return await start(args, kwargs)
+
+        return wrapper
+
+
+class AsyncSession(_Caller, SessionBase):
+    """One connection, for settings and locks that outlast a transaction."""
+
+
+class AsyncDatabase(_Caller, DatabaseBase):
+    """A cluster and a pool of connections to its primary. Share one among all tasks."""
+
+    _runtime = TASKS
+    _transaction_class = AsyncTransaction
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[AsyncSession]:
+        """Hold one connection, which this database's calls inside the block use too. Its loss is raised."""
+        async with self._core.session() as lease:
+            with self._core.inside(lease):
+                yield AsyncSession(self._core, lease)
+
+    async def resolve(self, token: str) -> bool:
+        """Whether the commit that a CommitUnknown left open happened. After False, it never will."""
+        return await self._core.resolve(token)
+
+    async def close(self) -> None:
+        await self._core.client.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+async def _rows(batches: AsyncGenerator[list[Any], None]) -> AsyncIterator[Any]:
+    async with aclosing(batches):
+        async for batch in batches:
+            for row in batch:
+                yield row

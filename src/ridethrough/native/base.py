@@ -1,0 +1,150 @@
+"""What the blocking and the asyncio interface have in common: all that needs no waiting."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from ridethrough.engine import transaction as engine
+from ridethrough.engine.client import Lease
+from ridethrough.engine.options import Options, options_from
+from ridethrough.engine.reporter import OnEvent
+from ridethrough.errors import UsageError
+from ridethrough.native.core import Core, Plan, check_callback, link_of
+from ridethrough.policy import RetryPolicy, checked_policy
+from ridethrough.runtime.base import SocketRuntime
+
+Query = Any
+"""Whatever the driver takes: text, bytes, or composed SQL."""
+Params = Any
+
+_PLAIN = Plan(Options(), None)
+
+
+def plan_from(
+    policy: RetryPolicy | None,
+    idempotent: bool = False,
+    isolation: str | None = None,
+    read_only: bool = False,
+) -> Plan:
+    if policy is None and isolation is None and not idempotent and not read_only:
+        return _PLAIN
+    return Plan(options_from(isolation, read_only, idempotent), checked_policy(policy))
+
+
+class TransactionBase:
+    _is_async: ClassVar[bool]
+
+    def __init__(self, transaction: engine.Transaction) -> None:
+        self._transaction = transaction
+
+    @property
+    def attempt(self) -> int:
+        """Which run of the body this is, counted from 1."""
+        return self._transaction.attempt
+
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        """Call this once, after the commit. If it raises, that is logged and nothing else changes."""
+        check_callback("on_commit", "nothing" if callback is None else callback, may_be_async=self._is_async)
+        self._transaction.require_open()
+        self._transaction.hooks.append(callback)
+
+
+class CallerBase:
+    """A database or one of its sessions."""
+
+    _core: Core
+    _session: Lease | None = None
+
+    def _transactional(self, function: Any, policy: RetryPolicy | None = None, **options: Any) -> Any:
+        decorate = functools.partial(self._decorate, plan=plan_from(policy, **options))
+        return decorate if function is None else decorate(function)
+
+    def _decorate(self, function: Callable[..., Any], plan: Plan) -> Any:
+        is_method, signature = _without_transaction(function)
+        if inspect.iscoroutinefunction(function) and not self._core.is_async:
+            raise UsageError(f"{function.__qualname__} is `async def`, so it needs an AsyncDatabase.")
+
+        def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return self._core.run(function, args[:is_method], args[is_method:], kwargs, plan, self._session)
+
+        wrapper: Any = functools.wraps(function)(self._wrapper(start))
+        wrapper.__signature__ = signature
+        return wrapper
+
+    def _wrapper(self, start: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
+        raise NotImplementedError
+
+
+class SessionBase(CallerBase):
+    def __init__(self, core: Core, session: Lease) -> None:
+        self._core, self._session = core, session
+
+    @property
+    def connection(self) -> Any:
+        """The driver's own connection, in autocommit. What runs on it is neither retried nor settled."""
+        assert self._session
+        return link_of(self._session.require_line()).connection
+
+
+class DatabaseBase(CallerBase):
+    _runtime: ClassVar[SocketRuntime]
+    _transaction_class: ClassVar[type[TransactionBase]]
+
+    def __init__(
+        self,
+        url: str = "",
+        *,
+        policy: RetryPolicy | None = None,
+        pool_size: int = 10,
+        ledger: bool = True,
+        row_factory: Any = None,
+        on_connect: Callable[[Any], object] | None = None,
+        on_event: OnEvent | None = None,
+    ) -> None:
+        """Check the address and the options. No connection is made until the first call."""
+        self._core = Core(
+            url,
+            self._runtime,
+            self._transaction_class,
+            policy=policy,
+            pool_size=pool_size,
+            ledger=ledger,
+            row_factory=row_factory,
+            on_connect=on_connect,
+            on_event=on_event,
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self._core.address)!r})"
+
+    def stats(self) -> dict[str, int]:
+        """The pool's present state, and counts since this object was made."""
+        return self._core.client.stats()
+
+    def independent(self) -> AbstractContextManager[None]:
+        """Inside this block, calls commit on their own instead of joining the open transaction."""
+        return self._core.inside(None)
+
+    def forget_primary(self) -> None:
+        """Accept a primary on an older timeline than one already seen: it was restored on purpose."""
+        self._core.client.gate.forget_primary()
+
+
+def _without_transaction(function: Callable[..., Any]) -> tuple[bool, inspect.Signature]:
+    """Whether `tx` comes after `self`, and the signature that callers see."""
+    if isinstance(function, staticmethod | classmethod):
+        raise UsageError(f"Put @{type(function).__name__} above @transactional, not below it.")
+    if not callable(function):
+        raise UsageError("transactional takes its options by name, as in isolation='serializable'.")
+    signature = inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    is_method = bool(parameters) and parameters[0].name in ("self", "cls")
+    kind = parameters[is_method].kind if len(parameters) > is_method else inspect.Parameter.KEYWORD_ONLY
+    if kind in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD):
+        name = getattr(function, "__qualname__", "The function")
+        raise UsageError(f"{name} needs a parameter for the transaction: first, or right after self.")
+    if kind is not inspect.Parameter.VAR_POSITIONAL:
+        del parameters[is_method]
+    return is_method, signature.replace(parameters=parameters)

@@ -1,0 +1,216 @@
+"""The interface for threads."""
+
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+
+from ridethrough.coroutines import drive
+from ridethrough.native import core, statements
+from ridethrough.native.base import (
+    CallerBase,
+    DatabaseBase,
+    Params,
+    Query,
+    SessionBase,
+    TransactionBase,
+    plan_from,
+)
+from ridethrough.native.statements import Request, Result, load_all, load_one, load_result, load_value
+from ridethrough.policy import RetryPolicy
+from ridethrough.runtime.threads import THREADS
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+
+
+class Transaction(TransactionBase):
+    """One attempt. Statements here are never rerun alone: the whole function is."""
+
+    _is_async = False
+
+    def execute(self, sql: Query, params: Params = None) -> Result:
+        return drive(statements.execute(self._transaction, Request(sql, params), load_result))
+
+    def fetch_all(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> list[Any]:
+        return drive(statements.execute(self._transaction, Request(sql, params, row_factory), load_all))
+
+    def fetch_one(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> Any:
+        """The first row, or None."""
+        return drive(statements.execute(self._transaction, Request(sql, params, row_factory), load_one))
+
+    def fetch_value(self, sql: Query, params: Params = None) -> Any:
+        """The first column of the first row, or None."""
+        return drive(statements.execute(self._transaction, Request(sql, params), load_value))
+
+    def stream(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> Iterator[Any]:
+        """Rows, a thousand at a time from the server. Other statements may run between them."""
+        return _rows(statements.batches(self._transaction, Request(sql, params, row_factory)))
+
+    def savepoint(self) -> AbstractContextManager[None]:
+        """If the block raises, its writes and callbacks are undone and the transaction can go on."""
+        return _Blocking(core.savepoint(self._transaction))
+
+    @property
+    def connection(self) -> Any:
+        """The driver's own connection, inside this transaction. It cannot commit."""
+        connection = core.lend(self._transaction)
+        drive(self._transaction.flush())
+        return connection
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[Concatenate[Transaction, P], T], /) -> Callable[P, T]: ...
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[S, Transaction, P], T], /
+    ) -> Callable[Concatenate[S, P], T]: ...
+
+
+class _Caller(CallerBase):
+    """Each statement is a transaction of its own, or joins the one that is open."""
+
+    def execute(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> Result:
+        plan = plan_from(policy, idempotent)
+        return drive(self._core.statement(Request(sql, params), load_result, plan, self._session))
+
+    def fetch_all(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        row_factory: Any = None,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> list[Any]:
+        plan = plan_from(policy, idempotent)
+        return drive(self._core.statement(Request(sql, params, row_factory), load_all, plan, self._session))
+
+    def fetch_one(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        row_factory: Any = None,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> Any:
+        """The first row, or None."""
+        plan = plan_from(policy, idempotent)
+        return drive(self._core.statement(Request(sql, params, row_factory), load_one, plan, self._session))
+
+    def fetch_value(
+        self,
+        sql: Query,
+        params: Params = None,
+        *,
+        policy: RetryPolicy | None = None,
+        idempotent: bool = False,
+    ) -> Any:
+        """The first column of the first row, or None."""
+        plan = plan_from(policy, idempotent)
+        return drive(self._core.statement(Request(sql, params), load_value, plan, self._session))
+
+    def stream(
+        self, sql: Query, params: Params = None, *, row_factory: Any = None, policy: RetryPolicy | None = None
+    ) -> Iterator[Any]:
+        """Rows, a thousand at a time from the server. It is retried until the first has been handed over."""
+        return _rows(self._core.stream(Request(sql, params, row_factory), plan_from(policy), self._session))
+
+    def run(
+        self,
+        function: Callable[..., T],
+        /,
+        *args: Any,
+        isolation: str | None = None,
+        read_only: bool = False,
+        idempotent: bool = False,
+        policy: RetryPolicy | None = None,
+        **kwargs: Any,
+    ) -> T:
+        """Call `function(tx, *args, **kwargs)` in a transaction that commits exactly once."""
+        plan = plan_from(policy, idempotent, isolation, read_only)
+        result: T = drive(self._core.run(function, (), args, kwargs, plan, self._session))
+        return result
+
+    @overload
+    def transactional(self, function: Callable[Concatenate[Transaction, P], T], /) -> Callable[P, T]: ...
+    @overload
+    def transactional(
+        self, function: Callable[Concatenate[S, Transaction, P], T], /
+    ) -> Callable[Concatenate[S, P], T]: ...
+    @overload
+    def transactional(
+        self,
+        *,
+        isolation: str | None = None,
+        read_only: bool = False,
+        idempotent: bool = False,
+        policy: RetryPolicy | None = None,
+    ) -> Decorator: ...
+    def transactional(self, function: Any = None, **options: Any) -> Any:
+        """`run` as a decorator. Callers leave out `tx`."""
+        return self._transactional(function, **options)
+
+    def _wrapper(self, start: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: drive(start(args, kwargs))
+
+
+class Session(_Caller, SessionBase):
+    """One connection, for settings and locks that outlast a transaction."""
+
+
+class Database(_Caller, DatabaseBase):
+    """A cluster and a pool of connections to its primary. Share one among all threads."""
+
+    _runtime = THREADS
+    _transaction_class = Transaction
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Hold one connection, which this database's calls inside the block use too. Its loss is raised."""
+        with _Blocking(self._core.session()) as lease, self._core.inside(lease):
+            yield Session(self._core, lease)
+
+    def resolve(self, token: str) -> bool:
+        """Whether the commit that a CommitUnknown left open happened. After False, it never will."""
+        return drive(self._core.resolve(token))
+
+    def close(self) -> None:
+        drive(self._core.client.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Blocking(AbstractContextManager[T]):
+    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> T:
+        return drive(self._manager.__aenter__())
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return drive(self._manager.__aexit__(*exception))
+
+
+def _rows(batches: AsyncGenerator[list[Any], None]) -> Iterator[Any]:
+    async def next_batch() -> list[Any] | None:
+        return await anext(batches, None)
+
+    try:
+        while (batch := drive(next_batch())) is not None:
+            yield from batch
+    finally:
+        drive(batches.aclose())

@@ -1,0 +1,256 @@
+"""Everything that `Database` and `AsyncDatabase` do, written once as coroutines."""
+
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ridethrough.dialects import postgresql
+from ridethrough.engine import nesting
+from ridethrough.engine.arguments import rewinder
+from ridethrough.engine.call import Call, run_hooks
+from ridethrough.engine.client import Lease
+from ridethrough.engine.line import Line
+from ridethrough.engine.nesting import Scope
+from ridethrough.engine.options import Options
+from ridethrough.engine.reporter import OnEvent
+from ridethrough.engine.settle import resolve
+from ridethrough.engine.transaction import Transaction
+from ridethrough.errors import InvalidValue, UsageError
+from ridethrough.native.statements import Load, Request, batches, encode, execute, load_all
+from ridethrough.policy import Budget, RetryPolicy, checked_policy, default_policy
+from ridethrough.runtime.base import SocketRuntime
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run a transactional function."""
+
+    options: Options
+    policy: RetryPolicy | None
+
+
+class Core:
+    def __init__(
+        self,
+        url: str,
+        runtime: SocketRuntime,
+        wrap: Callable[[Transaction], object],
+        *,
+        policy: RetryPolicy | None,
+        pool_size: int,
+        ledger: bool,
+        row_factory: Any,
+        on_connect: Callable[[Any], object] | None,
+        on_event: OnEvent | None,
+    ) -> None:
+        from ridethrough.drivers.psycopg.address import parse_address
+        from ridethrough.drivers.psycopg.connect import new_client
+
+        if isinstance(pool_size, bool) or not isinstance(pool_size, int) or pool_size < 1:
+            raise InvalidValue(f"pool_size must be a whole number, 1 or more, not {pool_size!r}.")
+        self.is_async = runtime.is_async
+        check_callback("on_connect", on_connect, may_be_async=self.is_async)
+        check_callback("on_event", on_event, may_be_async=False)
+        self.address = address = parse_address(url)
+        self._policy = checked_policy(policy)
+        self._wrap = wrap
+        self.client = new_client(
+            address,
+            runtime,
+            pool_size=pool_size,
+            ledger=ledger,
+            set_up=lambda line: _set_up(line, row_factory, on_connect),
+            on_event=on_event,
+        )
+
+    async def statement(self, request: Request, load: Load[T], plan: Plan, session: Lease | None) -> T:
+        scope = self._scope(session)
+        if scope.transaction:
+            return await execute(scope.transaction, request, load)
+
+        async def alone(transaction: Transaction) -> T:
+            statement = encode(transaction, request)
+            return await transaction.execute_alone(statement, lambda result: load(statement, result, request))
+
+        return (await self._call(scope, plan).run(alone))[0]
+
+    async def stream(
+        self, request: Request, plan: Plan, session: Lease | None
+    ) -> AsyncGenerator[list[Any], None]:
+        """Batches of rows. The first is fetched inside the retry loop, and the rest outside it."""
+        scope = self._scope(session)
+        if scope.transaction:
+            async for batch in batches(scope.transaction, request):
+                yield batch
+            return
+
+        async def start(transaction: Transaction) -> tuple[list[Any], AsyncIterator[list[Any]] | None]:
+            statement = encode(transaction, request)
+            # On a session, an open cursor would take in the statements that its reader runs meanwhile.
+            if not statement.text.is_query or scope.session:
+                rows = await transaction.execute_alone(
+                    statement, lambda got: load_all(statement, got, request)
+                )
+                await transaction.commit()
+                return rows, None
+            rest = batches(transaction, request, commit=True)
+            return await anext(rest), rest
+
+        call = self._call(scope, plan)
+        (first, rest), transaction = await call.run(start, commit=False)
+        try:
+            if not transaction.is_open:
+                call.lease.release()
+            yield first
+            if rest:
+                async for batch in rest:
+                    yield batch
+        finally:
+            transaction.abandon()  # a reader that left early: closing the line needs no await
+            call.lease.release()
+
+    async def run(
+        self,
+        function: Callable[..., Any],
+        before: tuple[Any, ...],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        plan: Plan,
+        session: Lease | None,
+    ) -> Any:
+        """Call `function(*before, tx, *args, **kwargs)` in a transaction."""
+        scope = self._scope(session)
+        if scope.transaction:
+            await _require_isolation(scope.transaction, plan.options.isolation)
+            async with savepoint(scope.transaction):
+                return await self._result(function(*before, scope.handle, *args, **kwargs))
+
+        async def body(transaction: Transaction) -> Any:
+            handle = self._wrap(transaction)
+            entered = nesting.enter(
+                self, Scope(nesting.owner(self.is_async), transaction, handle, scope.session)
+            )
+            try:
+                return await self._result(function(*before, handle, *args, **kwargs))
+            finally:
+                nesting.leave(entered)
+                if transaction.lent:
+                    link_of(transaction.line).take_back()
+
+        result, transaction = await self._call(scope, plan).run(body, rewinder((*args, *kwargs.values())))
+        if transaction.hooks:
+            await run_hooks(transaction.hooks, self.is_async)
+        return result
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[Lease]:
+        if self._scope(None).transaction:
+            raise UsageError("A session cannot begin inside a transaction. Open the session first.")
+        lease = Lease(self.client)
+        try:
+            await lease.ready(Budget(self._policy or default_policy(), self.client.now()))
+            lease.pinned = True
+            yield lease
+        finally:
+            lease.discard(UsageError("This session has ended."))  # so that its state reaches no other caller
+
+    @contextmanager
+    def inside(self, session: Lease | None) -> Iterator[None]:
+        """Send the database's calls to this session, or with None, to the pool."""
+        scope = Scope(nesting.owner(self.is_async), session=session) if session else nesting.OUTSIDE
+        entered = nesting.enter(self, scope)
+        try:
+            yield
+        finally:
+            nesting.leave(entered)
+
+    async def resolve(self, token: str) -> bool:
+        return await resolve(self.client, token, (self._policy or default_policy()).timeout)
+
+    def _scope(self, session: Lease | None) -> Scope:
+        scope = nesting.current(self, self.is_async)
+        return scope if session is None or session is scope.session else Scope(session=session)
+
+    def _call(self, scope: Scope, plan: Plan) -> Call:
+        if scope.session:
+            scope.session.require_free()
+        lease = scope.session or Lease(self.client)
+        return Call(lease, plan.policy or self._policy or default_policy(), plan.options)
+
+    async def _result(self, result: Any) -> Any:
+        if self.is_async:
+            if not inspect.isawaitable(result):
+                raise UsageError("AsyncDatabase runs `async def` functions. Nothing was committed.")
+            result = await result
+        if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise UsageError(
+                f"The function returned a {type(result).__name__}, which would run after its transaction. "
+                "Nothing was committed. Await it or return a list; `async def` needs AsyncDatabase."
+            )
+        return result
+
+
+@asynccontextmanager
+async def savepoint(transaction: Transaction) -> AsyncIterator[None]:
+    point = transaction.savepoint()
+    try:
+        yield
+    except Exception:
+        await transaction.leave_savepoint(point, failed=True)
+        raise
+    except BaseException:
+        transaction.interrupted()
+        raise
+    await transaction.leave_savepoint(point, failed=False)
+
+
+def link_of(line: Line) -> Any:
+    return line.link
+
+
+def lend(transaction: Transaction) -> Any:
+    """The driver's connection, inside this transaction."""
+    transaction.lend()
+    link = link_of(transaction.line)
+    # Not autocommit: statements after a stray rollback() then open a transaction, which we roll back.
+    link.lend(transaction.run_foreign, autocommit=False)
+    return link.connection
+
+
+def check_callback(name: str, callback: object, may_be_async: bool) -> None:
+    if callback is not None and not callable(callback):
+        raise InvalidValue(f"{name} takes a function, not {type(callback).__name__}.")
+    if not may_be_async and inspect.iscoroutinefunction(callback):
+        raise InvalidValue(f"{name} takes a plain function here, not an `async def`.")
+
+
+async def _set_up(line: Line, row_factory: Any, on_connect: Callable[[Any], object] | None) -> None:
+    link = link_of(line)
+    if row_factory:
+        link.connection.row_factory = row_factory
+    if on_connect:
+        link.lend(line.watch, autocommit=True)
+        try:
+            result = on_connect(link.connection)
+            if inspect.isawaitable(result):
+                await result
+        finally:
+            link.take_back()
+    link.take_over_preparing()
+
+
+async def _require_isolation(transaction: Transaction, wanted: str | None) -> None:
+    if wanted is None:
+        return
+    actual = transaction.options.isolation
+    if actual is None:
+        actual = transaction.line.link.row(await transaction.execute(postgresql.SHOW_ISOLATION))[0]
+    if actual != wanted:
+        raise UsageError(
+            f"This function asks for {wanted} isolation, inside a transaction that is {actual}. "
+            "Ask for it on the outermost function, or call this one inside `with db.independent():`."
+        )

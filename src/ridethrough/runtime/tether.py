@@ -1,0 +1,46 @@
+"""A hold on a driver's socket that any thread can use to end a wait on it."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from ridethrough.runtime.base import READ
+from ridethrough.runtime.process import reset_after_fork
+from ridethrough.runtime.threads import poll
+
+
+class Tether:
+    """It has its own descriptor: a driver closes its one when it likes, and the number is then reused."""
+
+    def __init__(self, driver_fd: Callable[[], int | None]) -> None:
+        self._driver_fd = driver_fd
+        self._lock = threading.RLock()
+        self._socket = socket.socket(fileno=os.dup(driver_fd() or -1))
+        self.fd = self._socket.fileno()
+        self.is_cut = False
+        reset_after_fork(self)
+
+    def has_input(self) -> bool:
+        with self._lock:
+            return self.is_cut or bool(poll(self.fd, READ, 0))
+
+    def cut(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self.is_cut = True
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._lock:
+            self.cut()
+            self._socket.close()
+
+    def start_afresh(self) -> None:
+        """In a forked child, let go of the parent's socket, so that nothing the driver does can reach it."""
+        self._lock = threading.RLock()
+        self.is_cut = True
+        self._socket.close()
+        if (fd := self._driver_fd()) is not None:
+            with socket.socket() as unconnected:
+                os.dup2(unconnected.fileno(), fd, inheritable=False)

@@ -1,0 +1,60 @@
+"""Ports that block the calling thread and never suspend."""
+
+import contextlib
+import contextvars
+import select
+import socket
+import threading
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from ridethrough.coroutines import drive
+from ridethrough.runtime.base import READ, WRITE
+
+_POLL_EVENTS = {READ: select.POLLIN, WRITE: select.POLLOUT, READ | WRITE: select.POLLIN | select.POLLOUT}
+
+
+def poll(fd: int, events: int, seconds: float | None) -> int:
+    poller = select.poll()
+    poller.register(fd, _POLL_EVENTS[events])
+    if not (found := poller.poll(None if seconds is None else seconds * 1000)):
+        return 0
+    # An error or a hang-up counts as ready, so that the driver finds it.
+    return {select.POLLIN: READ, select.POLLOUT: WRITE}.get(found[0][1], events)
+
+
+class _Signal:
+    def __init__(self) -> None:
+        self._unset = threading.Lock()
+        self._unset.acquire()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):  # set already
+            self._unset.release()
+
+    async def wait(self, seconds: float) -> None:
+        self._unset.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX))
+
+
+class Threads:
+    is_async = False
+    now = staticmethod(time.monotonic)
+
+    def signal(self) -> _Signal:
+        return _Signal()
+
+    async def ready(self, fd: int, events: int, seconds: float | None = None) -> int:
+        return poll(fd, events, seconds)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        # An empty context, so that the deadline of whichever caller started it does not apply.
+        run = contextvars.Context().run
+        threading.Thread(target=run, args=(drive, work), name="ridethrough", daemon=True).start()
+
+    async def resolve(self, host: str, port: int) -> list[str]:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+THREADS = Threads()
