@@ -55,7 +55,9 @@ class Call:
                         lease.release()
                 except Exception as error:
                     line, book = await self._recover(transaction, error, before_rerun)
-                except BaseException:
+                except BaseException as interruption:
+                    if transaction.phase is Phase.COMMITTED and transaction.wrote:
+                        note_interruption(interruption, COMMITTED_TOKEN)
                     transaction.abandon()
                     raise
                 else:

@@ -33,8 +33,9 @@ def receipt_of(token: object) -> Receipt:
     return Receipt(found[1], int(found[2]), int(found[3]), found[4])
 
 
-def note_interruption(interruption: BaseException, token: str | None) -> None:
+def note_interruption(interruption: BaseException, commit: Receipt | str | None) -> None:
     """Put the token on a cancellation or Ctrl-C, and in the log, since asyncio.timeout replaces the error."""
+    token = token_of(commit) if isinstance(commit, Receipt) else commit
     advice = f"db.resolve({token!r}) says whether it committed." if token else "It may have committed."
     message = f"A transaction was interrupted after its COMMIT was sent. {advice}"
     vars(interruption)["token"] = token
@@ -55,14 +56,17 @@ async def settle(client: Client, receipt: Receipt, timeout: float) -> tuple[bool
     try:
         count, server = await _seal(lease, receipt, timeout)
     except Exception as error:
-        raise _unknown(client, receipt, str(error)) from (
+        raise unknown(client, receipt, str(error)) from (
             error.__cause__ if isinstance(error, NoLine) else error
         )
+    except BaseException as interruption:
+        note_interruption(interruption, receipt)
+        raise
     finally:
         lease.release()
         client.pool.settling.pop(lease, None)
     if count is None or count > receipt.count:
-        raise _unknown(client, receipt, "this ledger has no record: it was purged, or is another database's")
+        raise unknown(client, receipt, "this ledger has no record: it was purged, or is another database's")
     return count == receipt.count, server
 
 
@@ -94,11 +98,12 @@ async def _seal(lease: Lease, receipt: Receipt, timeout: float) -> tuple[int | N
             await client.sleep(_PAUSE)
 
 
-def _unknown(client: Client, receipt: Receipt, why: str) -> CommitUnknown:
+def unknown(client: Client, receipt: Receipt | None, why: str) -> CommitUnknown:
     client.reporter.counts["commits_unknown"] += 1
-    token = token_of(receipt)
+    token = token_of(receipt) if receipt else None
+    advice = f"db.resolve({token!r}) has answered" if token else "you have checked"
     return CommitUnknown(
-        f"The transaction may have committed, so do not run it again until db.resolve({token!r}) "
-        f"has answered. It could not be settled now: {' '.join(why.split())}",
+        f"The write may have committed, so do not run it again until {advice}. "
+        f"It could not be settled now: {' '.join(why.split())}",
         token,
     )

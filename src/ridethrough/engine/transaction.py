@@ -13,9 +13,9 @@ from ridethrough.engine.client import Lease
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Reply, Statement, Status
-from ridethrough.engine.settle import note_interruption, settle, token_of
+from ridethrough.engine.settle import note_interruption, settle, unknown
 from ridethrough.engine.slots import Book
-from ridethrough.errors import CommitUnknown, Error, UsageError
+from ridethrough.errors import DeadlineExceeded, Error, UsageError
 from ridethrough.events import CommitResolved
 from ridethrough.policy import RetryPolicy
 from ridethrough.transient import Transient, classify, diagnose
@@ -104,6 +104,8 @@ class Transaction:
 
     async def run_foreign(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Let the driver do something of its own inside this transaction."""
+        if self.doom and (self.escaped or isinstance(self.doom, Error)):
+            raise self.doom
         await self.flush()
         try:
             result = await self.line.watch(operation)
@@ -293,27 +295,29 @@ class Transaction:
             self._pending.append(dialect.mark(receipt))
         steps = [*self._pending, dialect.COMMIT]
         self._pending = []
+        reply = await self._send_for_good(steps, receipt)
+        error = reply.error
+        if error is None and not reply.unreplicated and not client.gate.topology.is_former(line.server):
+            if receipt and dialect.is_true(line.link.row(reply.results[-2])):
+                client.ledger.slots.acknowledge(slot, line.server, client.now())
+        elif error and not line.is_lost and self._is_refusal(reply, steps):
+            self._refused(error, at_mark=bool(receipt) and len(reply.results) == len(steps) - 2)
+        else:
+            await self._settle(receipt, error)
+        self._end(Phase.COMMITTED)
+
+    async def _send_for_good(self, steps: Sequence[Command | Statement], receipt: Receipt | None) -> Reply:
+        """Send what commits. Whatever interrupts the wait leaves the outcome open."""
         try:
-            reply = await line.exchange(steps, committing=True)
-            if (
-                reply.error is None
-                and not reply.unreplicated
-                and not client.gate.topology.is_former(line.server)
-            ):
-                if receipt and dialect.is_true(line.link.row(reply.results[-2])):
-                    client.ledger.slots.acknowledge(slot, line.server, client.now())
-            elif reply.error and not line.is_lost and self._is_refusal(reply, steps):
-                self._refused(reply.error, at_mark=bool(receipt) and len(reply.results) == len(steps) - 2)
-            else:
-                await self._settle(receipt, reply.error)
-        except Exception:
+            return await self.line.exchange(steps, committing=True)
+        except DeadlineExceeded:  # raised only before sending
             raise
         except BaseException as interruption:
-            slot.in_doubt, slot.reusable = True, False
-            client.reporter.counts["commits_unknown"] += 1
-            note_interruption(interruption, token_of(receipt) if receipt else None)
+            self._slot.in_doubt, self._slot.reusable = True, False
+            if isinstance(interruption, Exception):  # from a signal handler, as with a task's time limit
+                raise unknown(self._client, receipt, "the wait was interrupted") from interruption
+            note_interruption(interruption, receipt)
             raise
-        self._end(Phase.COMMITTED)
 
     def _is_refusal(self, reply: Reply, steps: Sequence[Command]) -> bool:
         assert reply.error
@@ -344,7 +348,9 @@ class Transaction:
         if receipt is None:
             self.maybe_committed = self.options.idempotent
             self.doom = error
-            raise error if self.options.idempotent else self._unknown("there is no ledger to ask", error)
+            if self.options.idempotent:
+                raise error
+            raise unknown(client, None, "there is no ledger to ask") from error
         committed, server = await settle(client, receipt, self._policy.timeout)
         if committed:
             client.ledger.slots.acknowledge(slot, server, client.now())
@@ -356,13 +362,7 @@ class Transaction:
     async def _execute_unprotected(self, statement: Statement) -> Any:
         """VACUUM, a CALL that commits and the like run outside any transaction, and so outside the ledger."""
         self.doom = None
-        try:
-            reply = await self.line.exchange([statement])
-        except Exception:
-            raise
-        except BaseException as interruption:
-            note_interruption(interruption, None)
-            raise
+        reply = await self._send_for_good([statement], None)
         if (error := reply.error) is None:
             self._end(Phase.COMMITTED)
             return reply.results[0]
@@ -371,18 +371,12 @@ class Transaction:
             self.maybe_committed = self.line.is_lost
             raise error
         if self.line.is_lost:
-            raise self._unknown("it cannot run in a transaction, so the ledger has no record of it", error)
+            raise unknown(self._client, None, "it runs outside a transaction, and so the ledger") from error
         self.escaped = True
         error.add_note(
             "This statement runs outside a transaction: what it committed before failing is saved."
         )
         raise error
-
-    def _unknown(self, why: str, cause: Exception) -> CommitUnknown:
-        self._client.reporter.counts["commits_unknown"] += 1
-        error = CommitUnknown(f"The write may have committed, and {why}. Check before running it again.")
-        error.__cause__ = cause
-        return error
 
     # The rest
 
@@ -434,13 +428,11 @@ class Transaction:
         if status is Status.IDLE or (
             status is Status.OPEN and not link.application_name().endswith(self._slot.tag)
         ):
-            outcome = (
-                "Work that it committed after that is saved." if self.escaped else "Nothing was committed."
-            )
             self.escaped = True
             self.doom = UsageError(
                 "The body tried to end its transaction, or changed application_name, and is not run again. "
-                f"Return to commit, and raise to roll back. {outcome}"
+                "Return to commit, and raise to roll back. Nothing was committed, unless the body "
+                "sent ROLLBACK, more work and COMMIT as one string."
             )
             raise self.doom from cause
 

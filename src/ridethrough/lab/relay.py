@@ -1,6 +1,7 @@
 """A TCP relay that knows PostgreSQL's messages, so that a fault can be placed at one statement."""
 
 import contextlib
+import ipaddress
 import re
 import socket
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
+from ridethrough.errors import UsageError
 from ridethrough.lab.processes import free_port, release_port, wait_until
 
 Match = str | re.Pattern[str]
@@ -41,19 +43,24 @@ class Fault:
 class Relay:
     """Listens on `port` and forwards to `target`, both on loopback. It declines TLS, to read the traffic."""
 
-    def __init__(self, target: int) -> None:
+    def __init__(self, target: int, listen: tuple[str, int] | None = None) -> None:
         self.target = target
         """The port that new connections go to. Change it to move a virtual address."""
         self.latency = 0.0
         """Seconds added to each round trip."""
-        self.port = free_port()
+        host, self.port = listen or ("127.0.0.1", free_port())
+        if not ipaddress.ip_address(host).is_loopback:
+            raise UsageError(f"A relay listens on loopback only, not on {host}.")
+        self._own_port = None if listen else self.port
         self.connections = 0
         self.round_trips = 0
         self._faults: list[Fault] = []
         self._sessions: set[_Session] = set()
         self._lock = threading.Lock()
         self._silent = False
-        self._listener = socket.create_server(("127.0.0.1", self.port), backlog=512)
+        self._listener = socket.create_server(
+            (host, self.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=512
+        )
         _start(self._accept)
 
     def drop_reply_to(self, statement: Match, times: float = 1) -> Fault:
@@ -95,7 +102,8 @@ class Relay:
         self.disconnect()
         for fault in self._faults:
             fault.release()
-        release_port(self.port)
+        if self._own_port:
+            release_port(self._own_port)
 
     def __enter__(self) -> Self:
         return self

@@ -1,9 +1,11 @@
 """The interface for asyncio."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
+from ridethrough.engine import transaction as engine
 from ridethrough.native import core, statements
 from ridethrough.native.base import (
     CallerBase,
@@ -14,7 +16,7 @@ from ridethrough.native.base import (
     TransactionBase,
     plan_from,
 )
-from ridethrough.native.statements import Request, Result, load_all, load_one, load_result, load_value
+from ridethrough.native.statements import Load, Request, Result, load_all, load_one, load_result, load_value
 from ridethrough.policy import RetryPolicy
 from ridethrough.runtime.tasks import TASKS
 
@@ -28,19 +30,27 @@ class AsyncTransaction(TransactionBase):
 
     _is_async = True
 
+    def __init__(self, transaction: engine.Transaction) -> None:
+        super().__init__(transaction)
+        self._turn = asyncio.Lock()
+
+    async def _execute(self, request: Request, load: Load[T]) -> T:
+        async with self._turn:  # statements that were gathered take turns
+            return await statements.execute(self._transaction, request, load)
+
     async def execute(self, sql: Query, params: Params = None) -> Result:
-        return await statements.execute(self._transaction, Request(sql, params), load_result)
+        return await self._execute(Request(sql, params), load_result)
 
     async def fetch_all(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> list[Any]:
-        return await statements.execute(self._transaction, Request(sql, params, row_factory), load_all)
+        return await self._execute(Request(sql, params, row_factory), load_all)
 
     async def fetch_one(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> Any:
         """The first row, or None."""
-        return await statements.execute(self._transaction, Request(sql, params, row_factory), load_one)
+        return await self._execute(Request(sql, params, row_factory), load_one)
 
     async def fetch_value(self, sql: Query, params: Params = None) -> Any:
         """The first column of the first row, or None."""
-        return await statements.execute(self._transaction, Request(sql, params), load_value)
+        return await self._execute(Request(sql, params), load_value)
 
     def stream(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> AsyncIterator[Any]:
         """Rows, a thousand at a time from the server. Other statements may run between them."""

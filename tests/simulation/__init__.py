@@ -1,0 +1,1 @@
+"""The real engine against a model cluster, on a virtual clock."""
