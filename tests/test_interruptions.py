@@ -133,12 +133,15 @@ def test_cancellation_at_every_await(url, direct, relay, monkeypatch):
                 try:
                     await db.run(body, str(n))
                     tripwire.countdown = 0
-                    return outcomes.append((str(n), True))
+                    outcomes.append((str(n), True))
+                    return
                 except asyncio.CancelledError as cancelled:
                     asyncio.current_task().uncancel()
                     outcomes.append((str(n), getattr(cancelled, "token", None)))
                 fault.release()
-                assert await db.fetch_value("SELECT now() = statement_timestamp()")  # a clean connection
+                assert await db.fetch_value(
+                    "SELECT pg_current_xact_id_if_assigned() IS NULL"
+                )  # a clean connection
             assert len(asyncio.all_tasks()) == 1
 
     outcomes = []

@@ -103,6 +103,6 @@ def trust_the_text(monkeypatch):
 )
 def test_a_planted_bug_is_found(monkeypatch, plant):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=r"was told|outside the ledger"):
+    with pytest.raises(AssertionError, match="in the plan"):
         for plan in singles():
             History(*plan).check()

@@ -17,6 +17,7 @@ from ridethrough.events import Event
 from ridethrough.transient import classify
 
 _DIALS_AT_ONCE = 2
+_RECOVERY = 5.0
 _REDIAL_PAUSE = 0.02
 _CROWDED_PAUSE = 0.1
 _SPARE_LIFE = 10.0
@@ -69,7 +70,7 @@ class Pool:
         self.waiters: deque[_Waiter] = deque()
         self.settling: dict[object, None] = {}
         self._dialling = 0
-        self._not_before = -math.inf
+        self._not_before = self._grow_at = -math.inf
         self._dial_error: Exception | None = None
 
     def take_idle(self) -> Line | None:
@@ -188,7 +189,12 @@ class Pool:
         return None
 
     def _may_dial(self, now: float) -> Route | None:
-        has_room = self._dialling < _DIALS_AT_ONCE and len(self.lines) + self._dialling < self.size
+        count = len(self.lines) + self._dialling
+        # After an outage every process comes back at once. The slower logins are, the slower each one grows.
+        recovering = now - self.gate.topology.recovered_at < _RECOVERY
+        if recovering and count >= _DIALS_AT_ONCE and (self._dialling or now < self._grow_at):
+            return None
+        has_room = self._dialling < _DIALS_AT_ONCE and count < self.size
         return self.gate.route if has_room and now >= self._not_before else None
 
     def _take_turn(self, waiter: _Waiter, first: bool, now: float) -> Line | Route | None:
@@ -240,6 +246,8 @@ class Pool:
                 await self._set_up(line)
             line.application = line.link.application_name()
             self._dial_error = None
+            now = self._runtime.now()
+            self._grow_at = now + 2 * (now - began)
             return line
         except BaseException as error:
             if line:

@@ -6,6 +6,7 @@ the first primary to answer may be a former one.
 """
 
 import copy
+import math
 from typing import NamedTuple
 
 from ridethrough.dialects.base import Activity, Server
@@ -51,10 +52,13 @@ class Topology:
         self.generation = 0
         """Rises when connections made so far must not be used again."""
         self.survey_began = 0.0
+        self.recovered_at = -math.inf
+        """When the last outage ended."""
         self.events: list[Event] = []
         self._failure: tuple[Exception, float] | None = None
         self._lost_at: float | None = None
         self._conflict_since: float | None = None
+        self._missed = False
         self._mute: set[Endpoint] = set()
         self._refused: dict[Endpoint, Server] = {}
 
@@ -136,6 +140,7 @@ class Topology:
             self._mute = silent
             self._open(best, now)
         elif not best:
+            self._missed |= complete
             self._note_loss(fresh, graced, now)
             if complete and (refusal := self._refusal(fresh, len(endpoints))):
                 self._fail(refusal, now)
@@ -236,10 +241,13 @@ class Topology:
             self.events.append(
                 PrimaryChanged(str(route.endpoint), str(last.endpoint), route.server.timeline, now - began)
             )
+        if moved or self._missed:
+            self.recovered_at = now
         if last and route != last:
             self.generation += 1
         self.route = self.last_route = route
         self._lost_at = self._failure = None
+        self._missed = False
 
     def _state(self, seen: Sighting | None) -> str:
         if seen is None:

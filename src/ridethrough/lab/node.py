@@ -33,7 +33,7 @@ def url_for(ports: list[int], password: str, database: str = "postgres", user: s
 def query(url: str, sql: str, params: Any = None) -> list[tuple[Any, ...]]:
     with psycopg.connect(url, autocommit=True, connect_timeout=10, target_session_attrs="any") as connection:
         cursor = connection.execute(sql, params)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []
 
 
 class Node:

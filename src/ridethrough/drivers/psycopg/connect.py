@@ -20,7 +20,7 @@ from ridethrough.runtime.process import reset_after_fork, shared_gate
 from ridethrough.runtime.threads import THREADS
 
 _CHECK_EVERY = 0.02
-_CODE = re.compile(r":  ([0-9]{2}[0-9A-Z]{3}|[A-Z][0-9A-Z][0-9]{3}): ")
+_CODE = re.compile(r":  (?=[A-Z]*[0-9])([0-9A-Z]{5}): ")
 
 
 def new_client(address: Address, runtime: SocketRuntime, **options: Any) -> Client:

@@ -1,0 +1,68 @@
+"""What the benchmarks share: a distant server, and rounds that alternate between contenders."""
+
+import multiprocessing
+import statistics
+import time
+from contextlib import contextmanager
+
+from ridethrough.lab import Relay
+
+
+def _serve(target, latency, pipe):
+    with Relay(target) as relay:
+        relay.latency = latency
+        pipe.send(relay.port)
+        pipe.recv()
+
+
+@contextmanager
+def distant(cluster, latency):
+    """A URL for the primary that is `latency` seconds further away. The relay has its own process."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(cluster.primary.port, latency, theirs))
+    process.start()
+    try:
+        yield cluster.url.replace(f":{cluster.primary.port}/", f":{ours.recv()}/")
+    finally:
+        ours.send(None)
+        process.join()
+
+
+def race(contenders, rounds=9, seconds=0.15):
+    """Each contender is a function that does its work n times. Returns calls a second in each round."""
+    sizes = {}
+    for name, work in contenders.items():
+        work(12)  # connects, and gets statements prepared
+        began = time.perf_counter()
+        work(3)
+        sizes[name] = max(1, int(3 * seconds / (time.perf_counter() - began)))
+    rates = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            began = time.perf_counter()
+            work(sizes[name])
+            rates[name].append(sizes[name] / (time.perf_counter() - began))
+    return rates
+
+
+def report(title, rates):
+    """The first contender is ours. A ratio is the median of the rounds' own ratios."""
+    (_, ours), *peers = rates.items()
+    ratios = [f"{statistics.median(a / b for a, b in zip(ours, theirs, strict=True)):.2f}x {name}" for name, theirs in peers]
+    print(f"{title:<52}{statistics.median(ours):>8,.0f}/s  {', '.join(ratios)}", flush=True)
+
+
+def repeat(call):
+    def work(times):
+        for _ in range(times):
+            call()
+
+    return work
+
+
+def repeat_async(runner, call):
+    async def work(times):
+        for _ in range(times):
+            await call()
+
+    return lambda times: runner.run(work(times))
