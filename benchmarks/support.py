@@ -19,7 +19,9 @@ def _serve(target, latency, pipe):
 def distant(cluster, latency):
     """A URL for the primary that is `latency` seconds further away. The relay has its own process."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(cluster.primary.port, latency, theirs))
+    process = multiprocessing.get_context("spawn").Process(
+        target=_serve, args=(cluster.primary.port, latency, theirs)
+    )
     process.start()
     try:
         yield cluster.url.replace(f":{cluster.primary.port}/", f":{ours.recv()}/")
@@ -48,7 +50,10 @@ def race(contenders, rounds=9, seconds=0.15):
 def report(title, rates):
     """The first contender is ours. A ratio is the median of the rounds' own ratios."""
     (_, ours), *peers = rates.items()
-    ratios = [f"{statistics.median(a / b for a, b in zip(ours, theirs, strict=True)):.2f}x {name}" for name, theirs in peers]
+    ratios = [
+        f"{statistics.median(a / b for a, b in zip(ours, theirs, strict=True)):.2f}x {name}"
+        for name, theirs in peers
+    ]
     print(f"{title:<52}{statistics.median(ours):>8,.0f}/s  {', '.join(ratios)}", flush=True)
 
 

@@ -56,9 +56,14 @@ def blocking(url, statements, atomic, callers=1):
         call = (lambda: db.run(ours)) if atomic else (lambda: ours(db))
         if callers > 1:
             calls = {"ours": call, "checked pool": pooled}
-            work = {name: lambda n, each=each: list(threads.map(lambda _: each(), range(n))) for name, each in calls.items()}
+            work = {
+                name: lambda n, each=each: list(threads.map(lambda _: each(), range(n)))
+                for name, each in calls.items()
+            }
             return race(work, seconds=0.5)
-        return race({"ours": repeat(call), "bare": repeat(lambda: theirs(bare)), "checked pool": repeat(pooled)})
+        return race(
+            {"ours": repeat(call), "bare": repeat(lambda: theirs(bare)), "checked pool": repeat(pooled)}
+        )
 
 
 def with_asyncio(url, statements, atomic):
@@ -93,7 +98,11 @@ def with_asyncio(url, statements, atomic):
 
 
 def main():
-    interfaces = {"blocking": blocking, "asyncio": with_asyncio, "32 threads": lambda *args: blocking(*args, 32)}
+    interfaces = {
+        "blocking": blocking,
+        "asyncio": with_asyncio,
+        "32 threads": lambda *args: blocking(*args, 32),
+    }
     with Cluster(standbys=0) as cluster, distant(cluster, 0.001) as far:
         cluster.primary.query(TABLES)
         for place, url in (("loopback", cluster.url), ("1 ms", far)):

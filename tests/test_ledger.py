@@ -124,3 +124,43 @@ def test_the_application_name_is_kept_however_odd(open_db, url, relay, direct):
     fault = relay.drop_reply_to("COMMIT")
     name = db.run(lambda tx: tx.execute(INSERT, ("tea",)) and tx.fetch_value("SHOW application_name"))
     assert name.startswith("it?s?xxx") and fault.times_fired == 1 and items(direct) == ["tea"]
+
+
+def test_a_caller_cannot_put_its_own_code_in_the_ledgers_functions(open_db, clerk, direct, relay):
+    command("install", direct.url)
+    operators = [
+        ("=", "text", "text"),
+        ("=", "bigint", "bigint"),
+        ("=", "bigint", "int"),
+        ("+", "bigint", "int"),
+    ]
+    functions = [
+        "current_setting(text)",
+        "clock_timestamp()",
+        "uuid_send(uuid)",
+        "sha256(bytea)",
+        "encode(bytea, text)",
+    ]
+    functions += [
+        "substr(bytea, int, int)",
+        "pg_current_xact_id_if_assigned()",
+        "set_config(text, text, boolean)",
+    ]
+    functions += [f"trap({left}, {right})" for _, left, right in operators[:3]]
+    for function in functions:
+        direct.query(
+            f"CREATE FUNCTION public.{function} RETURNS bool LANGUAGE plpgsql AS 'BEGIN RAISE ''ran''; END'"
+        )
+    for name, left, right in operators:
+        direct.query(
+            f"CREATE OPERATOR public.{name} (FUNCTION = public.trap, LEFTARG = {left}, RIGHTARG = {right})"
+        )
+
+    def body(tx):
+        tx.execute(INSERT, ("tea",))
+        tx.execute("SET LOCAL search_path = public, pg_catalog; SET LOCAL client_min_messages = error")
+
+    db = open_db(clerk.url)
+    db.run(body)
+    db.run(body)
+    assert items(direct) == ["tea"] * 2

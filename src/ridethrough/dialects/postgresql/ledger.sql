@@ -1,6 +1,5 @@
 -- The ridethrough ledger, format 1. A second run, by any role, changes and locks no table.
--- Errors: RT001 slot refused (run again on a new slot), RT002 the body ended the transaction,
--- RT003 not the current primary, 22023 bad argument.
+-- Errors: RT001 slot refused (run again on a new slot), RT003 not the current primary, 22023 bad argument.
 DO $install$
 DECLARE
     stray record;
@@ -38,12 +37,11 @@ EXECUTE format('CREATE SEQUENCE ridethrough.horizon MINVALUE 0 START %s',
 
 -- A slot is 48 bits of server time in ms, then 80 random bits. Whoever knows it can mark it, and
 -- every role can read the table and application_name, so both show only a hash of it.
-CREATE FUNCTION ridethrough.row_id(p_slot uuid) RETURNS uuid LANGUAGE sql IMMUTABLE AS $$
-    SELECT encode(substr(uuid_send(p_slot), 1, 6) || substr(sha256(uuid_send(p_slot)), 1, 10), 'hex')::uuid
+CREATE FUNCTION ridethrough.row_id(p_slot uuid) RETURNS uuid LANGUAGE sql STABLE AS $$
+    SELECT pg_catalog.encode(pg_catalog.byteacat(
+        pg_catalog.substr(pg_catalog.uuid_send(p_slot), 1, 6),
+        pg_catalog.substr(pg_catalog.sha256(pg_catalog.uuid_send(p_slot)), 1, 10)), 'hex')::pg_catalog.uuid
 $$;
-
-CREATE FUNCTION ridethrough.tag(p_slot uuid) RETURNS text LANGUAGE sql IMMUTABLE AS
-$$ SELECT 'rt:' || left(encode(sha256(uuid_send(p_slot)), 'hex'), 16) $$;
 
 CREATE FUNCTION ridethrough.born(p_slot uuid) RETURNS bigint LANGUAGE sql IMMUTABLE AS
 $$ SELECT ('x' || encode(substr(uuid_send(p_slot), 1, 6), 'hex'))::bit(48)::bigint $$;
@@ -59,37 +57,40 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     WHERE d.datname = current_database()
 $$;
 
+-- What mark() checks when it has made a slot's row. After the insert, not before: purge moves the
+-- horizon first and deletes second.
+CREATE FUNCTION ridethrough.is_new_here(p_slot uuid, p_ledger text, p_timeline bigint) RETURNS boolean
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT ridethrough.born(p_slot) >= h.last_value
+           AND (here.ledger, here.timeline) IS NOT DISTINCT FROM (p_ledger, p_timeline)
+    FROM ridethrough.hello() here, ridethrough.horizon h
+$$;
+
 -- The last statement before COMMIT; an error here stops that COMMIT. Returns whether it marked.
+-- Every write pays for this function, and SET search_path is a large part of a call. So it has none,
+-- and every function, operator and type in it MUST name its schema, or a caller could substitute its own.
 CREATE FUNCTION ridethrough.mark(p_slot uuid, p_ledger text, p_timeline bigint, p_n bigint) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER AS $$
 DECLARE
-    v_n  bigint;
-    here record;
+    v_id pg_catalog.uuid := ridethrough.row_id(p_slot);
+    v_n  pg_catalog.int8;
 BEGIN
-    IF right(current_setting('application_name'), 19) IS DISTINCT FROM ridethrough.tag(p_slot) THEN
-        RAISE 'ridethrough: the body ended the transaction or changed application_name'
-            USING ERRCODE = 'RT002';
-    ELSIF current_setting('transaction_read_only') = 'on' AND pg_current_xact_id_if_assigned() IS NULL THEN
+    IF pg_catalog.pg_current_xact_id_if_assigned() IS NULL
+       AND pg_catalog.current_setting('transaction_read_only') OPERATOR(pg_catalog.=) 'on' THEN
         RETURN false;
     END IF;
     -- Not UPDATE: its search takes predicate locks, and so false 40001s under SERIALIZABLE.
-    INSERT INTO ridethrough.slot AS s VALUES (ridethrough.row_id(p_slot), 1, true, clock_timestamp())
-    ON CONFLICT (id) DO UPDATE SET n = s.n + 1, touched = excluded.touched WHERE s.open
+    INSERT INTO ridethrough.slot AS s VALUES (v_id, 1, true, pg_catalog.clock_timestamp())
+    ON CONFLICT (id) DO UPDATE SET n = s.n OPERATOR(pg_catalog.+) 1, touched = excluded.touched WHERE s.open
     RETURNING n INTO v_n;
-    IF (v_n = p_n) IS NOT TRUE THEN
-        RAISE 'ridethrough: the slot is sealed, purged or out of step' USING ERRCODE = 'RT001';
-    END IF;
-    -- After the insert, not before: purge moves the horizon first and deletes second.
-    IF v_n = 1 THEN
-        here := ridethrough.hello();
-        IF ridethrough.born(p_slot) < (SELECT last_value FROM ridethrough.horizon)
-           OR (here.ledger, here.timeline) IS DISTINCT FROM (p_ledger, p_timeline) THEN
-            RAISE 'ridethrough: the slot is too old, or was made for another server' USING ERRCODE = 'RT001';
-        END IF;
+    IF (v_n OPERATOR(pg_catalog.=) p_n) IS NOT TRUE
+       OR v_n OPERATOR(pg_catalog.=) 1 AND NOT ridethrough.is_new_here(p_slot, p_ledger, p_timeline) THEN
+        RAISE 'ridethrough: the slot is sealed, purged, out of step or made for another server'
+            USING ERRCODE = 'RT001';
     END IF;
     -- A cancelled wait for the standby shows only as a WARNING, which must get through.
-    IF current_setting('client_min_messages') = 'error' THEN
-        PERFORM set_config('client_min_messages', 'warning', true);
+    IF pg_catalog.current_setting('client_min_messages') OPERATOR(pg_catalog.=) 'error' THEN
+        PERFORM pg_catalog.set_config('client_min_messages', 'warning', true);
     END IF;
     RETURN true;
 END $$;

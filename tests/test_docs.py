@@ -1,0 +1,27 @@
+"""Each page's examples run in order, as one program."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    page.name: program
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if (program := "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(page, direct, tmp_path):
+    (example := tmp_path / "test_example.py").write_text(PAGES[page])
+    runner = ["-m", "pytest", "-q"] if "def test_" in PAGES[page] else []
+    environment = os.environ | {"DATABASE_URL": direct.url}
+    done = subprocess.run(
+        [sys.executable, *runner, example], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
