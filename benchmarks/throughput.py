@@ -14,7 +14,8 @@ from ridethrough.lab import Cluster
 
 TABLES = """
 CREATE TABLE orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, item text);
-CREATE TABLE stock AS SELECT n AS id, md5(n::text) AS name, n * 0.01 AS price FROM generate_series(1, 100000) n;
+CREATE TABLE stock AS SELECT n AS id, md5(n::text) AS name, n * 0.01 AS price
+    FROM generate_series(1, 100000) n;
 ALTER TABLE stock ADD PRIMARY KEY (id);
 """
 INSERT = ("INSERT INTO orders (item) VALUES (%s) RETURNING id", lambda: ("tea",))

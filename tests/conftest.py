@@ -2,6 +2,7 @@ import functools
 import itertools
 
 import pytest
+from apps import APPS
 from hypothesis import settings
 from support import QUICK, TABLES, Awaited, Direct, with_loop
 
@@ -94,3 +95,22 @@ def open_db(request, events):
 @pytest.fixture
 def db(open_db, url):
     return open_db(url)
+
+
+@pytest.fixture
+def open_app(front_end, events):
+    """Tests choose their front ends by parametrizing `front_end`."""
+    opened = []
+
+    def open_app(url, **options):
+        opened.append(APPS[front_end](url, **{"policy": QUICK, "on_event": events.append} | options))
+        return opened[-1]
+
+    yield open_app
+    for app in opened:
+        app.close()
+
+
+@pytest.fixture
+def app(url, open_app):
+    return open_app(url)

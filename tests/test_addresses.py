@@ -65,6 +65,8 @@ def test_the_environment_and_the_service_file_fill_in(monkeypatch, tmp_path):
         ("host=h password=my hunter2", "Quote values"),
         ("host=h password=my hunter2=x", "libpq"),
         ("host=a,b port=1,2,3 password=hunter2", "differ in length"),
+        ("postgresql://h/db&password=hunter2", "inside another value"),
+        ("user=u;password=hunter2", "inside another value"),
         ("Host=h;Password=hunter2", "cannot be read"),
         ("", "empty"),
         (None, "must be text"),

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from support import INSERT, items
+from support import INSERT, QUICK, items
 
-from ridethrough import AsyncDatabase, Database, UsageError
+from ridethrough import AsyncDatabase, Database, UsageError, deadline
 
 
 def test_functions_and_methods(url, direct, relay):
@@ -121,3 +121,81 @@ reveal_type(Shop().method)
         "def (n: int) -> typing.Coroutine[Any, Any, str]",
         "def (n: int) -> str",
     ]
+
+
+def run_async(url, body):
+    async def main():
+        async with AsyncDatabase(url, policy=QUICK) as db:
+            try:
+                return await db.run(body, db)
+            finally:
+                await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("sibling_first", [False, True])
+@pytest.mark.parametrize("sibling", ["statement", "savepoint", "hook"])
+def test_one_tasks_savepoint_never_undoes_anothers_work(url, direct, sibling, sibling_first):
+    async def failing(tx):
+        async with tx.savepoint():
+            await tx.execute(INSERT, ("undone",))
+            raise KeyError
+
+    async def other(tx):
+        await tx.execute("SELECT 1")
+        if sibling == "hook":
+            tx.on_commit(print)
+        elif sibling == "statement":
+            await tx.execute(INSERT, ("kept",))
+        else:
+            async with tx.savepoint():
+                await tx.execute(INSERT, ("kept",))
+
+    async def body(tx, db):
+        await asyncio.gather(*[failing(tx), other(tx)][:: -1 if sibling_first else 1], return_exceptions=True)
+
+    with pytest.raises(UsageError, match="savepoint"):
+        run_async(url, body)
+    assert items(direct) == []
+
+
+def test_a_task_from_an_attempt_that_rolled_back_cannot_write(url, direct):
+    attempts_ended, tasks = asyncio.Event(), []
+
+    async def audit(db):
+        await attempts_ended.wait()
+        await db.execute(INSERT, ("audit",))
+
+    async def body(tx, db):
+        tasks.append(asyncio.create_task(audit(db)))
+        tx.on_commit(attempts_ended.set)
+        await tx.execute("SELECT fail('40001') WHERE %s", (tx.attempt < 3,))
+
+    run_async(url, body)
+    assert items(direct) == ["audit"]
+    assert [type(task.exception()) for task in tasks] == [UsageError, UsageError, type(None)]
+
+
+def test_a_task_that_outlives_a_deadline_is_free_of_it(url):
+    async def main():
+        async with AsyncDatabase(url) as db:
+            with deadline(0):
+                task = asyncio.create_task(db.fetch_value("SELECT 1"))
+            return await task
+
+    assert asyncio.run(main()) == 1
+
+
+def test_an_inner_calls_token_is_not_the_outer_calls(url, direct, relay):
+    async def body(tx, db):
+        await tx.execute(INSERT, ("outer",))
+        fault, task = relay.hold_reply_to("COMMIT"), asyncio.current_task()
+        waiting = asyncio.get_running_loop().run_in_executor(None, fault.wait)
+        waiting.add_done_callback(lambda _: task.cancel())
+        with db.independent():
+            await db.execute(INSERT, ("inner",))
+
+    with pytest.raises(asyncio.CancelledError, match="independent call") as raised:
+        run_async(url, body)
+    assert not hasattr(raised.value, "token") and items(direct) == ["inner"]

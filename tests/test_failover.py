@@ -342,3 +342,25 @@ def test_prefer_standby_falls_back_and_returns(open_db, async_cluster):
     assert db.fetch_value("SELECT inet_server_port()") == primary.port
     standby.start()
     wait_until(lambda: db.fetch_value("SELECT inet_server_port()") == standby.port)
+
+
+def test_a_standby_that_is_promoted_is_left_for_one_that_is_not(open_db, cluster):
+    old, promoted = cluster.nodes
+    db = open_db(cluster.url + "?target_session_attrs=standby")
+    assert db.fetch_value("SELECT inet_server_port()") == promoted.port
+    cluster.switch_over()
+    wait_until(lambda: db.fetch_value("SELECT inet_server_port()") == old.port)
+
+
+def test_a_transaction_open_across_a_promotion_does_not_commit_on_the_old_primary(
+    open_db, async_cluster, events
+):
+    def body(tx):
+        tx.execute(INSERT, ("a",))
+        if tx.attempt == 1:
+            async_cluster.promote()
+            wait_until(lambda: not backends(old, "state = 'idle in transaction'"))
+
+    old = async_cluster.primary
+    open_db(async_cluster.url).run(body)
+    assert (items(old), items(async_cluster.primary)) == ([], ["a"])

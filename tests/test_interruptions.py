@@ -232,10 +232,16 @@ def body(tx):
     tx.execute(INSERT, ("parent",))
     if not os.fork():
         sys.exit()  # unwinds through the parent's open transaction
-    assert [os.wait()[1] for _ in range(5)] == [0] * 5
+    if not os.fork():
+        return  # as if to commit it
+    assert [os.wait()[1] for _ in range(6)] == [0] * 6
     return tx.attempt, tx.fetch_value("SELECT pg_backend_pid()")
 
-assert db.run(body) == (1, backend) and not events
+parent = os.getpid()
+try:
+    assert db.run(body) == (1, backend) and not events
+except ridethrough.UsageError:
+    assert os.getpid() != parent
 """,
         direct.url,
     )

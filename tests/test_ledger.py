@@ -44,7 +44,7 @@ def test_a_role_that_may_not_install_reads_and_is_told_the_command(open_db, cler
         lambda: db.execute("SELECT place('no')"),
         lambda: db.run(lambda tx: tx.connection.execute(INSERT, ("no",)) and None),
     ):
-        with pytest.raises(SetupError, match="ridethrough install 'postgresql://clerk") as raised:
+        with pytest.raises(SetupError, match="ridethrough install 'postgresql://127") as raised:
             write()
         assert "clerks-secret" not in str(raised.value)
     command("install", direct.url)

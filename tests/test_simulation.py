@@ -8,7 +8,7 @@ from simulation.history import FAULTS, History
 
 from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Command
-from ridethrough.engine import topology, transaction
+from ridethrough.engine import commit, topology
 
 STEPS = range(1, 15)
 """The round trips of the workload with no faults, from its first greeting to its last COMMIT."""
@@ -80,7 +80,7 @@ def retry_blindly(monkeypatch):
     async def never_committed(client, receipt, timeout):
         return False, None
 
-    monkeypatch.setattr(transaction, "settle", never_committed)
+    monkeypatch.setattr(commit, "settle", never_committed)
 
 
 def ignore_the_warning(monkeypatch):

@@ -175,7 +175,7 @@ def test_a_stream_left_early_frees_its_connection(open_db, url, direct):
 
 def test_a_stream_that_writes_has_committed_before_its_first_row(db, direct):
     assert next(db.stream("INSERT INTO orders (item) SELECT generate_series(1, 2000) RETURNING id")) == (1,)
-    assert next(db.stream("SELECT place('tea')")) == (2001,)
+    assert [next(db.stream("SELECT place('tea')"))] == direct.query("SELECT max(id) FROM orders")
     assert len(items(direct)) == 2001
 
 
@@ -207,3 +207,18 @@ def test_prepared_statements_stay_few(db):
 def test_a_large_value_goes_both_ways(db):
     value = "é" * 5_000_000
     assert db.fetch_value("SELECT %s::text", (value,)) == value
+
+
+def test_a_long_query_that_writes_is_never_streamed_uncommitted(db, direct):
+    assert next(db.stream("SELECT place('early') FROM generate_series(1, 2500)")) > (0,)
+    late = "SELECT CASE WHEN n = 1500 THEN place('late') END FROM generate_series(1, 2500) n"
+    with pytest.raises(UsageError, match="fetch_all"):
+        list(db.stream(late))
+    assert items(direct) == ["early"] * 2500
+
+
+def test_a_notification_from_a_read_only_transaction_is_not_repeated(db, relay):
+    fault = relay.drop_reply_to("COMMIT")
+    with pytest.raises(CommitUnknown):
+        db.run(lambda tx: tx.execute("NOTIFY news"), read_only=True)
+    assert fault.times_fired == 1

@@ -334,3 +334,35 @@ def test_a_lost_session_settles_its_commit_and_then_raises(open_db, url, direct,
         with pytest.raises(psycopg.OperationalError, match="locks"):
             session.execute(INSERT, ("never",))
     assert (fault.times_fired, items(direct)) == (1, ["tea"])
+
+
+def test_files_inside_lists_and_dicts_are_rewound_too(db, direct):
+    def load(tx, uploads):
+        tx.execute(INSERT, (uploads["files"][0].read(),))
+        conflict_once(tx)
+
+    db.run(load, {"files": [io.StringIO("whole")]})
+    assert items(direct) == ["whole"]
+
+
+def test_the_drivers_connection_leaves_nothing_for_the_next_caller(db, direct):
+    def body(tx):
+        connection = getattr(tx.connection, "target", tx.connection)
+        connection.row_factory = psycopg.rows.dict_row
+        return tx.connection
+
+    kept = db.run(body)
+    assert db.fetch_one("SELECT 1") == (1,)
+    with pytest.raises(UsageError, match="back to the pool"):
+        kept.execute(INSERT, ("no",))
+    assert items(direct) == []
+
+
+def test_a_statement_inside_the_drivers_pipeline_is_refused_once(db, events):
+    def body(tx):
+        with tx.connection.pipeline():
+            tx.execute("SELECT 1")
+
+    with pytest.raises(UsageError, match="pipeline"):
+        db.run(body)
+    assert events == []

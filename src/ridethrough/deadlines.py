@@ -9,8 +9,24 @@ from datetime import timedelta
 
 from ridethrough.errors import DeadlineExceeded, InvalidValue
 
-current_deadline: ContextVar[float] = ContextVar("ridethrough_deadline", default=math.inf)
-"""A time on the monotonic clock."""
+
+class Deadline:
+    """Changed when its block ends, so that a task which outlives the block is free of it."""
+
+    def __init__(self, ends: float, outer: "Deadline | None" = None) -> None:
+        self.ends = ends
+        self.outer = outer
+
+
+innermost: ContextVar[Deadline | None] = ContextVar("ridethrough_deadline", default=None)
+
+
+def current_deadline() -> float:
+    """A time on the monotonic clock."""
+    ends, each = math.inf, innermost.get()
+    while each:
+        ends, each = min(ends, each.ends), each.outer
+    return ends
 
 
 def to_seconds(name: str, duration: object) -> float:
@@ -23,12 +39,13 @@ def to_seconds(name: str, duration: object) -> float:
 @contextmanager
 def deadline(seconds: float | timedelta) -> Iterator[None]:
     """End every wait of ridethrough's inside the block after `seconds`. Nested deadlines only shorten."""
-    ends = time.monotonic() + to_seconds("deadline", seconds)
-    reset = current_deadline.set(min(ends, current_deadline.get()))
+    own = Deadline(time.monotonic() + to_seconds("deadline", seconds), innermost.get())
+    innermost.set(own)
     try:
         yield
     finally:
-        current_deadline.reset(reset)
+        own.ends = math.inf
+        innermost.set(own.outer)
 
 
 def deadline_exceeded(doing: str, cause: BaseException | None = None) -> DeadlineExceeded:

@@ -15,7 +15,7 @@ from ridethrough.coroutines import drive
 from ridethrough.deadlines import current_deadline, deadline_exceeded, to_seconds
 from ridethrough.errors import CommitUnknown, Error, InvalidValue, RetryExhausted
 from ridethrough.events import Retrying
-from ridethrough.transient import Transient, classify
+from ridethrough.transient import Transient, classify, unwrapped
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -170,7 +170,7 @@ class Budget:
         return error
 
     def _require_time(self, at: float) -> None:
-        if at >= (deadline := current_deadline.get()) and deadline <= self.ends:
+        if at >= (deadline := current_deadline()) and deadline <= self.ends:
             raise deadline_exceeded("before another attempt could start", self.last_error)
         if at >= self.ends:
             raise self.exhausted(f"the timeout of {self.policy.timeout:g} s leaves no time for another")
@@ -201,7 +201,7 @@ def _checked_jitter(jitter: object) -> tuple[float, float] | None:
 def _as_predicate(wanted: Any) -> Predicate:
     types = wanted if isinstance(wanted, tuple) else (wanted,)
     if all(isinstance(each, type) and issubclass(each, BaseException) for each in types):
-        return lambda error: isinstance(error, types)
+        return lambda error: any(isinstance(layer, types) for layer in unwrapped(error))
     if isinstance(wanted, type) or not callable(wanted):
         raise InvalidValue(f"handle takes an exception type or a function of the error, not {wanted!r}.")
     return cast(Predicate, wanted)

@@ -19,6 +19,7 @@ Classifier = Callable[[BaseException], Transient | None]
 classifiers: list[Classifier] = []
 """One for each dialect, added when it is imported."""
 
+_WRAPPERS = ("sqlalchemy.", "django.db.utils")
 _DIAGNOSIS = "_ridethrough_transient"
 
 
@@ -26,10 +27,20 @@ def classify(error: BaseException) -> Transient | None:
     """The kind of a transient error, or None for a permanent one."""
     if isinstance(error, Error):
         return None
-    if hasattr(error, _DIAGNOSIS):
-        diagnosis: Transient | None = getattr(error, _DIAGNOSIS)
-        return diagnosis
-    return next(filter(None, (classifier(error) for classifier in classifiers)), None)
+    layers = unwrapped(error)
+    for layer in layers:
+        if hasattr(layer, _DIAGNOSIS):
+            diagnosis: Transient | None = getattr(layer, _DIAGNOSIS)
+            return diagnosis
+    return next(filter(None, (classifier(layers[-1]) for classifier in classifiers)), None)
+
+
+def unwrapped(error: BaseException) -> list[BaseException]:
+    """The error, then whatever a framework made it from, down to the driver's own."""
+    layers = [error]
+    while type(error).__module__.startswith(_WRAPPERS) and error.__cause__ and error.__cause__ not in layers:
+        layers.append(error := error.__cause__)
+    return layers
 
 
 def diagnose(error: BaseException, kind: Transient | None) -> None:

@@ -10,15 +10,17 @@ import random
 import sys
 
 from ridethrough import CommitsLost, CommitUnknown, DeadlineExceeded, RetryExhausted, RetryPolicy
-from ridethrough.deadlines import current_deadline
+from ridethrough.deadlines import Deadline, innermost
 from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Command, Text
 from ridethrough.engine.call import Call
 from ridethrough.engine.client import Client, Lease
+from ridethrough.engine.commit import execute_alone
 from ridethrough.engine.gate import Gate
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Endpoint, Wanted
 from ridethrough.engine.settle import resolve
+from ridethrough.policy import Budget
 from simulation import model
 from simulation.clock import Cancelled, Clock
 
@@ -52,7 +54,7 @@ class History:
             self.clock.run(until=self.clock.time + 300)
             assert self.finished, "a call never ended"
             self._check_outcomes()
-            assert all(link.is_closed for link in self.links), "a connection leaked"
+            assert all(link.closed for link in self.links), "a connection leaked"
             assert not any(isinstance(event, CommitsLost) for event in self.events), "a loss was reported"
         except Exception as error:
             raise AssertionError(f"{error!r} in the plan {self.plan!r}") from error
@@ -87,9 +89,9 @@ class History:
             policy = RetryPolicy(self.rng.choice([0, 5, 5]), 0.01, 0.02, timeout=self.rng.choice([1, 5]))
             limited = self.rng.random() < 0.2
             deadline = self.clock.time + self.rng.uniform(0, 0.1) if limited else math.inf
-            current_deadline.set(deadline)
+            innermost.set(Deadline(deadline))
             try:
-                call = Call(Lease(self.client), policy, Options())
+                call = Call(Lease(self.client), Budget(policy, self.clock.time), Options())
                 returned, _ = await call.run(lambda tx: _body(tx, kind, name, ids))  # noqa: B023
                 self.outcomes[name] = (True, returned)
             except (CommitUnknown, Cancelled) as error:
@@ -185,13 +187,13 @@ async def _body(transaction, kind, name, ids):
     ids.clear()
     write = model.Statement(b"INSERT", _WRITE, name)
     if kind == "two writes":
-        ids.append(await transaction.execute(write))
-        ids.append(await transaction.execute(write))
+        ids.extend(await transaction.execute(write))
+        ids.extend(await transaction.execute(write))
     elif kind == "read":
         await transaction.execute(model.Statement(b"SELECT", _QUERY, None))
     else:
         statement = write if kind == "lone write" else model.Statement(b"SELECT f()", _QUERY, name)
-        ids.append(await transaction.execute_alone(statement, lambda number: number))
+        ids.append(await execute_alone(transaction, statement, lambda number: number))
     return list(ids)
 
 

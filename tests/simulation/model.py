@@ -14,7 +14,7 @@ LEDGER = "7/5"
 
 
 class Statement(NamedTuple):
-    sql: bytes
+    template: bytes
     text: Text
     inserts: str | None
     name = "statement"
@@ -171,12 +171,12 @@ class Backend:
                 raise ServerError("42704", step.sql.decode())
             case "role":
                 timeline = server.timeline and f"{server.timeline:08X}"
-                return ["7", f"{id(server)}.{server.started}", timeline, "t", str(self.pid)]
+                return ["7", f"{id(server)}.{server.started}", timeline, "t", str(self.pid), "1"]
             case "still_standby":
                 return ["f" if server.timeline else "t"]
             case "activity":
                 working = [b.pid for b in server.backends if b.busy or now - b.idle_since < 3]
-                return [",".join(map(str, working)), "t" if server.awaits_standby else "f"]
+                return [",".join(map(str, working)), None, "t" if server.awaits_standby else "f"]
             case "find_ledger":
                 return ["t"]
             case "hello":
@@ -220,11 +220,13 @@ class Trip:
 
 
 class Link:
+    answers_all = hears_all = True
+
     def __init__(self, cluster, server, on_trip):
         self.cluster, self.on_trip = cluster, on_trip
         self.backend = Backend(cluster, server, self)
         self.heard_at = 0.0
-        self.is_lost = self.is_reset = self.is_closed = self.half_open = False
+        self.is_lost = self.is_reset = self.closed = self.half_open = False
         self._status, self._tag, self._reply = Status.IDLE, "", None
         self._signal = cluster.clock.signal()
 
@@ -249,7 +251,7 @@ class Link:
         if reply and trip.reply_arrives and not self.is_lost:
             self._reply, self._status, self._tag = reply, backend.status, backend.tag
             self._signal.set()
-        elif self.is_closed and not self.half_open:
+        elif self.closed and not self.half_open:
             backend.terminate()
 
     def reset_by_peer(self):
@@ -262,7 +264,7 @@ class Link:
 
     def close(self, cancel=False):
         self.cut()
-        self.is_closed = True
+        self.closed = True
         if not self.backend.busy and not self.half_open:
             self.backend.terminate()
 
@@ -280,6 +282,9 @@ class Link:
 
     def lost_error(self):
         return lost()
+
+    def is_closed(self):
+        return self.closed
 
     def has_input(self):
         return self.is_reset or self.is_lost

@@ -17,6 +17,8 @@ class Command(NamedTuple):
     params: tuple[bytes, ...] = ()
     recurs: bool = False
     """The same text is sent often, so it is worth preparing."""
+    answers: bool = False
+    """Its row is needed even when other commands follow it."""
 
 
 class Text(NamedTuple):
@@ -32,6 +34,8 @@ class Text(NamedTuple):
     """It sends or receives data outside its result, which only the driver's own call can do."""
     session_state: str | None = None
     """The words that set state which outlives the transaction."""
+    undoes: bool = False
+    """It goes back to a savepoint."""
 
 
 class Fault(enum.Enum):
@@ -62,11 +66,22 @@ class Server:
     writable: bool
 
 
+class Role(NamedTuple):
+    """A new connection's first answer."""
+
+    server: Server
+    backend: int
+    ledger_stamp: str | None
+    """Differs once the database or its ledger has been dropped and made again."""
+
+
 class Activity(NamedTuple):
     """What a server is doing for this role."""
 
     working: frozenset[int]
     """The backends that are running a statement, or were a moment ago."""
+    blocked: frozenset[int]
+    """Those of them that are waiting to send to their client, or to hear the rest of a request."""
     commits_stalled: bool
     """Commits are waiting for a synchronous standby that does not answer."""
 
@@ -98,7 +113,7 @@ class Dialect(Protocol):
     UNBAR_COMMIT: Command
     SHOW_ISOLATION: Command
 
-    def begin(self, isolation: str | None, read_only: bool) -> Command: ...
+    def begin(self, isolation: str | None, read_only: bool | None, deferrable: bool) -> Command: ...
     def label(self, application: str, tag: str) -> Command:
         """Show the tag for as long as this transaction lasts."""
 
@@ -112,9 +127,7 @@ class Dialect(Protocol):
     STILL_STANDBY: Command
     """A cheaper ROLE, for a server known to be a standby. It answers with a boolean."""
 
-    def read_role(self, row: Row) -> tuple[Server, int]:
-        """The server, and the id of the backend that answered."""
-
+    def read_role(self, row: Row) -> Role: ...
     def activity(self, recent: float) -> Command: ...
     def read_activity(self, row: Row) -> Activity: ...
     def is_true(self, row: Row) -> bool: ...

@@ -6,12 +6,28 @@ from typing import Any
 
 from ridethrough.errors import UsageError
 
-_PLAIN = {int, str, float, bool, bytes, list, tuple, dict, set, type(None)}
+_PLAIN = {int, str, float, bool, bytes, type(None)}
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_MOST_CONTAINERS = 1000
+
+
+def values_in(arguments: Iterable[Any]) -> list[Any]:
+    """The arguments that are not plain values, with those inside lists and dicts, nearest first."""
+    found, containers = [], [arguments]
+    for container in containers:
+        for value in container.values() if isinstance(container, dict) else container:
+            if (kind := type(value)) in _PLAIN:
+                continue
+            if not issubclass(kind, _CONTAINERS):
+                found.append(value)
+            elif len(containers) < _MOST_CONTAINERS:
+                containers.append(value)
+    return found
 
 
 def rewinder(arguments: Iterable[Any]) -> Callable[[], None] | None:
     """What to do before a rerun, if any argument is used up by reading it."""
-    streams = [(each, _position(each)) for each in arguments if type(each) not in _PLAIN and _is_stream(each)]
+    streams = [(each, _position(each)) for each in values_in(arguments) if _is_stream(each)]
     if not streams:
         return None
 

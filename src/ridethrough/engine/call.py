@@ -7,15 +7,14 @@ from typing import TypeVar
 
 from ridethrough.dialects.base import Fault
 from ridethrough.engine.client import Lease
+from ridethrough.engine.commit import commit as commit_transaction
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
-from ridethrough.engine.ports import Wanted
 from ridethrough.engine.settle import COMMITTED_TOKEN, note_interruption
 from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Hook, Phase, Transaction
 from ridethrough.errors import CommitUnknown, Error, RetryExhausted
-from ridethrough.policy import Budget, RetryPolicy, involves_doubt
-from ridethrough.transient import Transient, diagnose
+from ridethrough.policy import Budget, involves_doubt
 
 T = TypeVar("T")
 
@@ -26,11 +25,15 @@ _FREE_RERUNS = 3
 
 
 class Call:
-    def __init__(self, lease: Lease, policy: RetryPolicy, options: Options) -> None:
+    def __init__(
+        self, lease: Lease, budget: Budget, options: Options, kind: type[Transaction] = Transaction
+    ) -> None:
         self.lease = lease
         self._client = lease.client
         self._options = options
-        self._budget = Budget(policy, self._client.now())
+        self._budget = budget
+        self._kind = kind
+        self._forks = self._client.forks
         self._free_reruns = _FREE_RERUNS
         self._wrote = self._maybe_committed = False
 
@@ -47,11 +50,11 @@ class Call:
             attempt = 0
             while True:
                 attempt += 1
-                transaction = Transaction(lease, line, book, budget.policy, self._options, attempt)
+                transaction = self._kind(lease, line, book, budget.policy, self._options, attempt)
                 try:
                     result = await body(transaction)
                     if commit:
-                        await transaction.commit()
+                        await commit_transaction(transaction)
                         lease.release()
                 except Exception as error:
                     line, book = await self._recover(transaction, error, before_rerun)
@@ -81,7 +84,8 @@ class Call:
         self._maybe_committed |= transaction.maybe_committed
         was_dead = failed.is_lost and failed.idle_since is not None
         await transaction.roll_back()
-        error = await self._transient_cause(transaction, raised)
+        client.refuse_in_child(self._forks, raised)
+        error = self._transient_cause(transaction, raised)
         if error is None or (self.lease.pinned and self.lease.line is None):
             raise raised
 
@@ -107,32 +111,13 @@ class Call:
         await client.sleep(failed_at + delay - client.now())
         return await self.lease.ready(budget)
 
-    async def _transient_cause(self, transaction: Transaction, raised: Exception) -> Exception | None:
+    def _transient_cause(self, transaction: Transaction, raised: Exception) -> Exception | None:
         if transaction.escaped or transaction.phase is Phase.COMMITTED or involves_doubt(raised):
             return None
         doom, policy = transaction.doom, self._budget.policy
         if isinstance(doom, Error):
             return None
-        if doom and await self._is_demotion(transaction, doom):
-            diagnose(doom, Transient.NOT_APPLIED)
-            self.lease.drop(doom, retire_others=True)
         return next((error for error in (doom, raised) if error and policy.classify(error)), None)
-
-    async def _is_demotion(self, transaction: Transaction, error: Exception) -> bool:
-        """Whether the server has changed its role. The user's own READ ONLY gives the same error."""
-        client, line = self._client, self.lease.line
-        is_read_only = client.dialect.fault(error) is Fault.READ_ONLY and not self._options.read_only
-        if (
-            not (is_read_only or transaction.slot_refused)
-            or client.gate.topology.wanted is not Wanted.PRIMARY
-        ):
-            return False
-        if line is None:
-            return is_read_only
-        reply = await line.exchange([client.dialect.ROLE])
-        return (
-            bool(reply.error) or client.dialect.read_role(line.link.row(reply.results[0]))[0] != line.server
-        )
 
 
 async def run_hooks(hooks: Iterable[Hook], await_results: bool) -> None:

@@ -41,13 +41,22 @@ class Client:
         self.reporter = Reporter(on_event)
         self.pool = Pool(gate, dialect, dial, runtime, pool_size, set_up, self.reporter.notify)
         self.ledger = Ledger(dialect, self.reporter, self.now, ledger, public_url)
+        self.forks = 0
         self.hidden_writers: set[int] = set()
         """Hashes of statements, or runs of them, that look like reads and were found to write."""
 
     def start_afresh(self) -> None:
         """In a forked child: the lines and slots are the parent's."""
+        self.forks += 1
         self.pool.start_afresh()
         self.ledger.start_afresh()
+
+    def refuse_in_child(self, forks: int, cause: Exception) -> None:
+        """A child that goes on with its parent's call would commit it a second time."""
+        if forks != self.forks:
+            raise UsageError(
+                "This process was forked inside a transaction, which is its parent's."
+            ) from cause
 
     def remember_writer(self, key: int) -> None:
         if len(self.hidden_writers) >= _REMEMBERED_WRITERS:
@@ -66,7 +75,7 @@ class Client:
     async def close(self) -> None:
         """Waiting callers fail. Those that have a connection finish, and it is closed after them."""
         pool = self.pool
-        ends = min(self.now() + _CLOSING_TIME, current_deadline.get())
+        ends = min(self.now() + _CLOSING_TIME, current_deadline())
         line = pool.take_idle() if pool.idle else None
         pool.close()
         if line:
@@ -83,6 +92,12 @@ class Client:
             await self.sleep(0.002)
 
 
+def out_of_time(budget: Budget, reason: NoLine) -> Error:
+    if current_deadline() <= budget.ends:
+        return deadline_exceeded(f"and {reason}", budget.last_error or reason.__cause__)
+    return budget.exhausted(f"in {budget.policy.timeout:g} s, {reason}", reason.__cause__)
+
+
 class Lease:
     """A call's line, kept across its attempts for as long as it works."""
 
@@ -97,25 +112,20 @@ class Lease:
 
     async def ready(self, budget: Budget) -> tuple[Line, Book]:
         """A working line with the ledger open on it, or the error that ends the call."""
-        deadline = current_deadline.get()
         try:
-            return await self.acquire(min(budget.ends, deadline), budget.policy.timeout)
+            return await self.acquire(min(budget.ends, current_deadline()), budget.policy.timeout)
         except NoLine as reason:
-            why, cause = str(reason), reason.__cause__
-        if deadline <= budget.ends:
-            raise deadline_exceeded(f"and {why}", budget.last_error or cause)
-        raise budget.exhausted(f"in {budget.policy.timeout:g} s, {why}", cause)
+            error = out_of_time(budget, reason)
+        raise error
 
     async def acquire(self, until: float, patience: float, settling: bool = False) -> tuple[Line, Book]:
-        pool, ledger, now = self.client.pool, self.client.ledger, self.client.now
+        ledger, now = self.client.ledger, self.client.now
         while True:
-            if (line := self.line) is None:
-                if self._loss:
-                    raise self._loss
-                line = pool.take_idle() or await pool.acquire(until, patience, self._had_line, settling)
-                self.line, self._had_line = line, True
-            line.patience, line.until = patience, until if settling else math.inf
+            if self._loss:
+                raise self._loss
             try:
+                line = self.line = self.line or await self._obtain(until, patience, settling)
+                line.patience, line.until = patience, until if settling else math.inf
                 return line, ledger.book_if_ready(line, now()) or await ledger.open(line)
             except Exception as error:
                 if self.pinned or not classify(error):
@@ -123,6 +133,10 @@ class Lease:
                 self.drop(error)
                 if now() >= until:
                     raise NoLine(f"no connection lasted: {error}") from error
+
+    async def _obtain(self, until: float, patience: float, settling: bool) -> Line:
+        pool, again, self._had_line = self.client.pool, self._had_line, True
+        return pool.take_idle() or await pool.acquire(until, patience, again, settling)
 
     def require_line(self) -> Line:
         if self.line is None:

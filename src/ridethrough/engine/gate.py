@@ -33,8 +33,7 @@ _TRUST = 2.0
 class Member(Protocol):
     """A pool, as its gate sees it."""
 
-    lines: dict[Line, None]
-
+    def all_lines(self) -> list[Line]: ...
     def is_waiting(self) -> bool: ...
     def is_in_use(self) -> bool: ...
     def is_finished(self) -> bool: ...
@@ -57,6 +56,8 @@ class Gate:
         self.now = background.now
         self._dialect = dialect
         self._dial = dial
+        # A standby is promoted without any error that would tell us.
+        self._watches_own = wanted not in (Wanted.PRIMARY, Wanted.ANY)
         self._background = background
         self._members: list[weakref.ref[Member]] = []
         self.start_afresh()
@@ -83,7 +84,7 @@ class Gate:
         self._used_at = now
         if now > self._trusted_until:
             with self._lock:
-                if now > self._trusted_until and len(self.topology.endpoints()) > 1:
+                if now > self._trusted_until and (self._watches_own or len(self.topology.endpoints()) > 1):
                     # Nobody was watching, so a standby may have been promoted meanwhile.
                     self.topology.retire_connections(now)
                 self._trusted_until = now + _TRUST
@@ -181,7 +182,7 @@ class Gate:
             if now <= self._trusted_until:
                 self._trusted_until = now + _TRUST
 
-        lines = [line for member in members for line in list(member.lines)]
+        lines = [line for member in members for line in member.all_lines()]
         overdue = self._guard(lines, now)
         needed = bool(overdue) or any(member.is_waiting() for member in members)
         self._change(lambda now: self._set_searching(needed, now))
@@ -194,7 +195,9 @@ class Gate:
             self._prober.tick(now, SEARCHING if self._searching else WORRIED, targets)
         else:
             route = topology.route or topology.last_route
-            self._prober.tick(now, CALM, [end for end in targets if route and end != route.endpoint])
+            self._prober.tick(
+                now, CALM, [end for end in targets if route and (end != route.endpoint or self._watches_own)]
+            )
         self._prober.resolve_names(now)
         deadlines = [
             line.deadline for line in lines if line.waiting_since is not None and line.deadline > now
@@ -212,6 +215,9 @@ class Gate:
         overdue = []
         for line in lines:
             if (waiting_since := line.waiting_since) is None:
+                # It may be in a wait that we cannot see, such as a fetch from a framework's cursor.
+                if hasattr(line, "server") and self.topology.is_former(line.server):
+                    line.cut("a newer primary has taken over")
                 continue
             since = max(waiting_since, line.link.heard_at)
             alive_at = self._alive_at.get(line.endpoint, -math.inf)

@@ -39,6 +39,7 @@ class Ledger:
         self.slots = Slots()
         self._lock = threading.Lock()
         self._book: Book | None = None
+        self._stamp: str | None = None
         self._audited: Server | None = None
         self._orphans: list[tuple[Server, str]] = []
         self._tidied_at = -math.inf
@@ -46,10 +47,17 @@ class Ledger:
 
     def book_if_ready(self, line: Line, now: float) -> Book | None:
         """The book for this line, if `open` has nothing to do."""
+        if line.ledger_stamp is not None:
+            self._compare_stamp(line)
         book = self._book
         if book and now < self._chores_at and not self._orphans and book.server == line.server:
             return book
         return None
+
+    def book_as_it_is(self, line: Line) -> Book:
+        """For a transaction that has begun already, in which no chore can run."""
+        book = self._book
+        return book if book and book.server == line.server else Book(line.server, self._now())
 
     async def open(self, line: Line) -> Book:
         await self._evict(line)
@@ -62,6 +70,13 @@ class Ledger:
                 await self.tidy(line)
         self._chores_at = now + _TIDY_AT_MOST_EVERY
         return book
+
+    def _compare_stamp(self, line: Line) -> None:
+        """Once for each new line: a test run, say, drops its database and makes another of the same name."""
+        stamp, line.ledger_stamp = line.ledger_stamp, None
+        if self._stamp is not None and stamp != self._stamp:
+            self.recheck()
+        self._stamp = stamp
 
     def recheck(self) -> None:
         self._book = None
@@ -93,6 +108,7 @@ class Ledger:
         if not self.enabled or not server.writable:
             return Book(server, math.inf)
         if not dialect.is_true(await line.ask(dialect.FIND_LEDGER)):
+            self._stamp = None
             if self._audited == server:
                 self.slots.forget_commits()  # dropped by hand: its rows are gone, and no commit is lost
             if error := (await self._try(line, dialect.install())).error:

@@ -28,6 +28,7 @@ class Line:
         self.backend: int | None = None
         """The server process, unless a pooler is in between."""
         self.application = ""
+        self.ledger_stamp: str | None = None
         self.generation = 0
         self.idle_since: float | None = None
         """Set while the line has not been heard from since it lay in the pool."""
@@ -41,7 +42,7 @@ class Line:
         self._cut_because: str | None = None
 
     async def greet(self, dialect: Dialect) -> None:
-        self.server, backend = dialect.read_role(await self.ask(dialect.ROLE))
+        self.server, backend, self.ledger_stamp = dialect.read_role(await self.ask(dialect.ROLE))
         self.backend = backend if self.link.identify(backend) else None
 
     async def exchange(self, steps: Sequence[Command | Statement], committing: bool = False) -> Reply:
@@ -99,7 +100,7 @@ class Line:
         self.link.close(cancel=not self.committing)
 
     def _begin_wait(self, committing: bool) -> None:
-        now, deadline = self._now(), current_deadline.get()
+        now, deadline = self._now(), current_deadline()
         if now >= deadline:
             raise deadline_exceeded("before the next statement")
         self.deadline = deadline = min(deadline, self.until)
@@ -114,7 +115,7 @@ class Line:
         if not self.is_lost:
             self.idle_since = None
             return error
-        if self._now() >= current_deadline.get():
+        if self._now() >= current_deadline():
             return deadline_exceeded(f"while waiting for {self.endpoint}", error)
         if self._cut_because:
             error.add_note(f"ridethrough left {self.endpoint}: {self._cut_because}.")

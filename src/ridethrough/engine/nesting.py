@@ -1,21 +1,23 @@
 """Which transaction or session the running code is inside."""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Mapping
 from contextvars import ContextVar, Token
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ridethrough.engine.client import Lease
-from ridethrough.engine.transaction import Transaction
+from ridethrough.engine.transaction import Phase
 from ridethrough.errors import UsageError
 
 
 class Scope(NamedTuple):
     owner: object = None
-    transaction: Transaction | None = None
+    transaction: Any = None
+    """A `Transaction`, or a framework's `Unit`."""
     handle: object = None
     """What the front end gave the body."""
     session: Lease | None = None
@@ -34,7 +36,9 @@ def enter(database: object, scope: Scope) -> Token[Mapping[object, Scope]]:
     return _scopes.set({**_scopes.get(), database: scope})
 
 
-leave = _scopes.reset
+def leave(entered: Token[Mapping[object, Scope]]) -> None:
+    with contextlib.suppress(ValueError):  # a framework may end a block in a copy of its context
+        _scopes.reset(entered)
 
 
 def current(database: object, is_async: bool) -> Scope:
@@ -44,10 +48,10 @@ def current(database: object, is_async: bool) -> Scope:
     in_transaction = scope.transaction is not None and scope.transaction.is_open
     if scope.owner == owner(is_async):
         return scope if in_transaction else Scope(scope.owner, session=scope.session)
-    if in_transaction:
+    if scope.transaction and scope.transaction.phase is not Phase.COMMITTED:
         raise UsageError(
-            "This task, thread or process was started inside a transaction that is still open, so what it "
+            "This task or thread was started inside a transaction that has not committed, so what it "
             "writes would be committed again on every rerun. Run the work in the transaction itself, start "
-            "it from tx.on_commit, or put it inside `with db.independent():`."
+            "it from on_commit, or, on a Database, put it in `with db.independent():`."
         )
     return OUTSIDE

@@ -1,5 +1,6 @@
 """How one transaction is to run."""
 
+import inspect
 from typing import NamedTuple
 
 from ridethrough.errors import InvalidValue
@@ -9,8 +10,10 @@ _LEVELS = ("read uncommitted", "read committed", "repeatable read", "serializabl
 
 class Options(NamedTuple):
     isolation: str | None = None
-    read_only: bool = False
+    read_only: bool | None = None
+    """None leaves it to the server's default."""
     idempotent: bool = False
+    deferrable: bool = False
 
 
 def options_from(isolation: object, read_only: bool, idempotent: bool) -> Options:
@@ -22,4 +25,11 @@ def options_from(isolation: object, read_only: bool, idempotent: bool) -> Option
             raise InvalidValue(
                 f"isolation must be one of {', '.join(map(repr, _LEVELS))}, not {isolation!r}."
             )
-    return Options(level, bool(read_only), bool(idempotent))
+    return Options(level, bool(read_only) or None, bool(idempotent))
+
+
+def check_callback(name: str, callback: object, may_be_async: bool) -> None:
+    if callback is not None and not callable(callback):
+        raise InvalidValue(f"{name} takes a function, not {type(callback).__name__}.")
+    if not may_be_async and inspect.iscoroutinefunction(callback):
+        raise InvalidValue(f"{name} takes a plain function here, not an `async def`.")

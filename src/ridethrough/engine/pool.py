@@ -3,6 +3,7 @@
 import math
 import random
 import threading
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 
@@ -15,6 +16,9 @@ from ridethrough.engine.topology import Route
 from ridethrough.errors import UsageError
 from ridethrough.events import Event
 from ridethrough.transient import classify
+
+FRAMEWORKS_POOL = math.inf
+"""As a size: a framework keeps the connections, and this pool only makes them."""
 
 _DIALS_AT_ONCE = 2
 _RECOVERY = 5.0
@@ -65,7 +69,8 @@ class Pool:
 
     def start_afresh(self) -> None:
         self._lock = threading.RLock()  # a garbage-collected stream may return its line while this is held
-        self.lines: dict[Line, None] = {}
+        # Weakly: a framework may drop a connection without closing it.
+        self.lines: weakref.WeakKeyDictionary[Line, None] = weakref.WeakKeyDictionary()
         self.idle: deque[Line] = deque()
         self.waiters: deque[_Waiter] = deque()
         self.settling: dict[object, None] = {}
@@ -113,7 +118,8 @@ class Pool:
             self.wake()
 
     def release(self, line: Line) -> None:
-        if line.link.status() is not Status.IDLE or self.closed_at is not None or not self.is_current(line):
+        keeps = self.closed_at is None and self.size != FRAMEWORKS_POOL
+        if not keeps or line.link.status() is not Status.IDLE or not self.is_current(line):
             self.discard(line)
             return
         line.idle_since, line.until = self._runtime.now(), math.inf
@@ -149,6 +155,9 @@ class Pool:
             if self.waiters:
                 self.waiters[0].signal.set()
 
+    def all_lines(self) -> list[Line]:
+        return [line for ref in self.lines.keyrefs() if (line := ref())]
+
     def is_waiting(self) -> bool:
         return bool(self.waiters or self._dialling)
 
@@ -162,6 +171,11 @@ class Pool:
         return self.closed_at is not None and self._runtime.now() > self.closed_at + _CLOSING_GRACE
 
     def tend(self, now: float) -> None:
+        if self.size == FRAMEWORKS_POOL:
+            for line in self.all_lines():
+                if line.link.is_closed():
+                    self.lines.pop(line, None)
+                    line.link.cut()
         with self._lock:
             while self.idle and self._is_spare(self.idle[0], now):
                 self.discard(self.idle.popleft())
@@ -192,9 +206,12 @@ class Pool:
         count = len(self.lines) + self._dialling
         # After an outage every process comes back at once. The slower logins are, the slower each one grows.
         recovering = now - self.gate.topology.recovered_at < _RECOVERY
-        if recovering and count >= _DIALS_AT_ONCE and (self._dialling or now < self._grow_at):
-            return None
-        has_room = self._dialling < _DIALS_AT_ONCE and count < self.size
+        if self.size == FRAMEWORKS_POOL:  # nobody can be handed another's connection, so each must dial
+            has_room = not recovering or self._dialling < 2 * _DIALS_AT_ONCE
+        elif recovering and count >= _DIALS_AT_ONCE and (self._dialling or now < self._grow_at):
+            has_room = False
+        else:
+            has_room = self._dialling < _DIALS_AT_ONCE and count < self.size
         return self.gate.route if has_room and now >= self._not_before else None
 
     def _take_turn(self, waiter: _Waiter, first: bool, now: float) -> Line | Route | None:
@@ -254,7 +271,7 @@ class Pool:
                 self.discard(line)
             if not classify(error) or not isinstance(error, Exception):
                 raise
-            if self._runtime.now() < min(until, current_deadline.get()) and generation == topology.generation:
+            if self._runtime.now() < min(until, current_deadline()) and generation == topology.generation:
                 self._dial_error = error
                 crowded = self._dialect.fault(error) is Fault.CROWDED
                 self._pause(_CROWDED_PAUSE if crowded else _REDIAL_PAUSE, doubt=not crowded)

@@ -45,7 +45,9 @@ class Statement(Protocol):
     """A user's SQL and parameters, ready for the link that encoded them."""
 
     @property
-    def sql(self) -> bytes: ...
+    def template(self) -> bytes:
+        """The same for every run of the statement."""
+
     @property
     def text(self) -> Text: ...
 
@@ -63,6 +65,10 @@ class Link(Protocol):
 
     heard_at: float
     """When bytes last moved."""
+    hears_all: bool
+    """Whether `heard_at` follows every wait, or the driver does some out of our sight."""
+    answers_all: bool
+    """Whether every command's row comes back, or only the last's and those that say they answer."""
 
     async def exchange(self, steps: Sequence[Command | Statement]) -> Reply:
         """Send the steps in one round trip. None runs after one that fails.
@@ -79,6 +85,7 @@ class Link(Protocol):
     def lost_error(self) -> Exception:
         """The driver's error for a connection that is gone."""
 
+    def is_closed(self) -> bool: ...
     def has_input(self) -> bool: ...
     def is_starved(self) -> bool:
         """Whether a reply is due and none of it waits to be read."""

@@ -25,7 +25,10 @@ def reason_to_cut(line: Line, since: float, alive_at: float, topology: Topology,
     if silence > SILENT and route and route.endpoint != line.endpoint:
         return f"it is silent, and {route.endpoint} answers"
     if silence > max(line.patience, SILENT):
-        return f"it made no progress for {silence:.1f} s"
+        seen = topology.sightings.get(line.endpoint)
+        if line.committing and seen and seen.activity and seen.activity.commits_stalled:
+            return f"its synchronous standby confirmed no commit for {silence:.1f} s"
+        return f"it answered nothing for {silence:.1f} s"
     if _reply_was_lost(line, since, topology):
         return "the server is not working on this connection, so a message was lost on the way"
     return None
@@ -35,11 +38,7 @@ def _reply_was_lost(line: Line, since: float, topology: Topology) -> bool:
     seen = topology.sightings.get(line.endpoint)
     if not seen or not seen.activity or seen.asked_at - since < UNANSWERED:
         return False
-    if not hasattr(line, "server"):
+    if line.backend is None or seen.server != line.server:
         return False
-    return (
-        line.backend is not None
-        and seen.server == line.server
-        and line.backend not in seen.activity.working
-        and line.link.is_starved()
-    )
+    is_blocked = line.link.hears_all and line.backend in seen.activity.blocked
+    return (is_blocked or line.backend not in seen.activity.working) and line.link.is_starved()

@@ -43,6 +43,16 @@ def note_interruption(interruption: BaseException, commit: Receipt | str | None)
     log.warning("%s", message)
 
 
+def disown_token(error: BaseException) -> None:
+    """For an error that leaves a body: any token on it is an inner call's, not this transaction's."""
+    if isinstance(error, CommitUnknown) or (
+        not isinstance(error, Exception) and vars(error).pop("token", None)
+    ):
+        error.add_note(
+            "That is about an independent call inside a transaction, which itself was rolled back."
+        )
+
+
 async def resolve(client: Client, token: str, timeout: float) -> bool:
     if isinstance(token, str) and token.strip() == COMMITTED_TOKEN:
         return True
@@ -56,9 +66,8 @@ async def settle(client: Client, receipt: Receipt, timeout: float) -> tuple[bool
     try:
         count, server = await _seal(lease, receipt, timeout)
     except Exception as error:
-        raise unknown(client, receipt, str(error)) from (
-            error.__cause__ if isinstance(error, NoLine) else error
-        )
+        why = "the deadline has passed" if client.now() >= current_deadline() else str(error)
+        raise unknown(client, receipt, why) from (error.__cause__ if isinstance(error, NoLine) else error)
     except BaseException as interruption:
         note_interruption(interruption, receipt)
         raise
@@ -66,13 +75,17 @@ async def settle(client: Client, receipt: Receipt, timeout: float) -> tuple[bool
         lease.release()
         client.pool.settling.pop(lease, None)
     if count is None or count > receipt.count:
-        raise unknown(client, receipt, "this ledger has no record: it was purged, or is another database's")
+        raise unknown(
+            client,
+            receipt,
+            "this ledger has no record: it is another database's, or was purged or installed anew",
+        )
     return count == receipt.count, server
 
 
 async def _seal(lease: Lease, receipt: Receipt, timeout: float) -> tuple[int | None, Server]:
     client = lease.client
-    until = min(client.now() + timeout, current_deadline.get())
+    until = min(client.now() + timeout, current_deadline())
     while True:
         line, _ = await lease.acquire(until, timeout, settling=True)
         reply = await line.exchange(client.dialect.seal(receipt), committing=True)
@@ -92,7 +105,7 @@ async def _seal(lease: Lease, receipt: Receipt, timeout: float) -> tuple[int | N
             lease.discard()
         if client.now() >= until or client.pool.is_past_closing():
             raise NoLine(
-                f"the ledger gave no answer in time: {error or 'the standby did not confirm it'}"
+                f"the ledger gave no answer in time. Is a synchronous standby missing? {error or ''}"
             ) from error
         if not line.is_lost or fault:
             await client.sleep(_PAUSE)

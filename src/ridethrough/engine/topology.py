@@ -175,6 +175,8 @@ class Topology:
     def _unsettles(self, route: Route, endpoint: Endpoint, sighting: Sighting) -> bool:
         server = sighting.server
         if endpoint == route.endpoint:
+            if server and self.wanted is Wanted.PREFER_STANDBY and server.timeline != route.server.timeline:
+                return True
             return not (self.admits(server) if server else sighting.crowded)
         if server is None or not self.suits(server):
             return False

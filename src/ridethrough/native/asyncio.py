@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from ridethrough.engine import transaction as engine
+from ridethrough.engine.savepoints import savepoint
 from ridethrough.native import core, statements
 from ridethrough.native.base import (
     CallerBase,
@@ -58,7 +59,7 @@ class AsyncTransaction(TransactionBase):
 
     def savepoint(self) -> AbstractAsyncContextManager[None]:
         """If the block raises, its writes and callbacks are undone and the transaction can go on."""
-        return core.savepoint(self._transaction)
+        return savepoint(self._transaction)
 
     @property
     def connection(self) -> Any:

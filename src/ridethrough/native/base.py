@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 
 from ridethrough.engine import transaction as engine
 from ridethrough.engine.client import Lease
-from ridethrough.engine.options import Options, options_from
+from ridethrough.engine.functions import without_handle
+from ridethrough.engine.options import Options, check_callback, options_from
 from ridethrough.engine.reporter import OnEvent
+from ridethrough.engine.savepoints import require_turn
 from ridethrough.errors import UsageError
-from ridethrough.native.core import Core, Plan, check_callback, link_of
+from ridethrough.native.core import Core, Plan, link_of
 from ridethrough.policy import RetryPolicy, checked_policy
 from ridethrough.runtime.base import SocketRuntime
 
@@ -48,6 +50,7 @@ class TransactionBase:
         """Call this once, after the commit. If it raises, that is logged and nothing else changes."""
         check_callback("on_commit", "nothing" if callback is None else callback, may_be_async=self._is_async)
         self._transaction.require_open()
+        require_turn(self._transaction)
         self._transaction.hooks.append(callback)
 
 
@@ -62,7 +65,7 @@ class CallerBase:
         return decorate if function is None else decorate(function)
 
     def _decorate(self, function: Callable[..., Any], plan: Plan) -> Any:
-        is_method, signature = _without_transaction(function)
+        is_method, signature = without_handle(function)
         if inspect.iscoroutinefunction(function) and not self._core.is_async:
             raise UsageError(f"{function.__qualname__} is `async def`, so it needs an AsyncDatabase.")
 
@@ -85,7 +88,7 @@ class SessionBase(CallerBase):
     def connection(self) -> Any:
         """The driver's own connection, in autocommit. What runs on it is neither retried nor settled."""
         assert self._session
-        return link_of(self._session.require_line()).connection
+        return link_of(self._session.require_line()).unguarded_connection()
 
 
 class DatabaseBase(CallerBase):
@@ -130,21 +133,3 @@ class DatabaseBase(CallerBase):
     def forget_primary(self) -> None:
         """Accept a primary on an older timeline than one already seen: it was restored on purpose."""
         self._core.client.gate.forget_primary()
-
-
-def _without_transaction(function: Callable[..., Any]) -> tuple[bool, inspect.Signature]:
-    """Whether `tx` comes after `self`, and the signature that callers see."""
-    if isinstance(function, staticmethod | classmethod):
-        raise UsageError(f"Put @{type(function).__name__} above @transactional, not below it.")
-    if not callable(function):
-        raise UsageError("transactional takes its options by name, as in isolation='serializable'.")
-    signature = inspect.signature(function)
-    parameters = list(signature.parameters.values())
-    is_method = bool(parameters) and parameters[0].name in ("self", "cls")
-    kind = parameters[is_method].kind if len(parameters) > is_method else inspect.Parameter.KEYWORD_ONLY
-    if kind in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD):
-        name = getattr(function, "__qualname__", "The function")
-        raise UsageError(f"{name} needs a parameter for the transaction: first, or right after self.")
-    if kind is not inspect.Parameter.VAR_POSITIONAL:
-        del parameters[is_method]
-    return is_method, signature.replace(parameters=parameters)

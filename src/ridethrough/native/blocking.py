@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, cont
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from ridethrough.coroutines import drive
+from ridethrough.engine.savepoints import savepoint
 from ridethrough.native import core, statements
 from ridethrough.native.base import (
     CallerBase,
@@ -49,7 +50,7 @@ class Transaction(TransactionBase):
 
     def savepoint(self) -> AbstractContextManager[None]:
         """If the block raises, its writes and callbacks are undone and the transaction can go on."""
-        return _Blocking(core.savepoint(self._transaction))
+        return _Blocking(savepoint(self._transaction))
 
     @property
     def connection(self) -> Any:

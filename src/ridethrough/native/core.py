@@ -1,7 +1,7 @@
 """Everything that `Database` and `AsyncDatabase` do, written once as coroutines."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,14 +11,17 @@ from ridethrough.engine import nesting
 from ridethrough.engine.arguments import rewinder
 from ridethrough.engine.call import Call, run_hooks
 from ridethrough.engine.client import Lease
+from ridethrough.engine.commit import commit, execute_alone
+from ridethrough.engine.functions import require_finished, require_same_isolation
 from ridethrough.engine.line import Line
 from ridethrough.engine.nesting import Scope
-from ridethrough.engine.options import Options
+from ridethrough.engine.options import Options, check_callback
 from ridethrough.engine.reporter import OnEvent
-from ridethrough.engine.settle import resolve
+from ridethrough.engine.savepoints import require_turn, savepoint
+from ridethrough.engine.settle import disown_token, resolve
 from ridethrough.engine.transaction import Transaction
 from ridethrough.errors import InvalidValue, UsageError
-from ridethrough.native.statements import Load, Request, batches, encode, execute, load_all
+from ridethrough.native.statements import Load, Request, batches, encode, execute, load_all, may_write
 from ridethrough.policy import Budget, RetryPolicy, checked_policy, default_policy
 from ridethrough.runtime.base import SocketRuntime
 
@@ -74,7 +77,9 @@ class Core:
 
         async def alone(transaction: Transaction) -> T:
             statement = encode(transaction, request)
-            return await transaction.execute_alone(statement, lambda result: load(statement, result, request))
+            return await execute_alone(
+                transaction, statement, lambda result: load(statement, result, request)
+            )
 
         return (await self._call(scope, plan).run(alone))[0]
 
@@ -91,14 +96,17 @@ class Core:
         async def start(transaction: Transaction) -> tuple[list[Any], AsyncIterator[list[Any]] | None]:
             statement = encode(transaction, request)
             # On a session, an open cursor would take in the statements that its reader runs meanwhile.
-            if not statement.text.is_query or scope.session:
-                rows = await transaction.execute_alone(
-                    statement, lambda got: load_all(statement, got, request)
-                )
-                await transaction.commit()
-                return rows, None
-            rest = batches(transaction, request, commit=True)
-            return await anext(rest), rest
+            if statement.text.is_query and not scope.session and not may_write(transaction, statement):
+                rest = batches(transaction, request, alone=True)
+                try:
+                    return await anext(rest), rest
+                except UsageError:
+                    if not may_write(transaction, statement):
+                        raise
+                await transaction.restart()
+            rows = await execute_alone(transaction, statement, lambda got: load_all(statement, got, request))
+            await commit(transaction)
+            return rows, None
 
         call = self._call(scope, plan)
         (first, rest), transaction = await call.run(start, commit=False)
@@ -136,6 +144,9 @@ class Core:
             )
             try:
                 return await self._result(function(*before, handle, *args, **kwargs))
+            except BaseException as error:
+                disown_token(error)
+                raise
             finally:
                 nesting.leave(entered)
                 if transaction.lent:
@@ -179,33 +190,16 @@ class Core:
         if scope.session:
             scope.session.require_free()
         lease = scope.session or Lease(self.client)
-        return Call(lease, plan.policy or self._policy or default_policy(), plan.options)
+        return Call(
+            lease, Budget(plan.policy or self._policy or default_policy(), self.client.now()), plan.options
+        )
 
     async def _result(self, result: Any) -> Any:
         if self.is_async:
             if not inspect.isawaitable(result):
                 raise UsageError("AsyncDatabase runs `async def` functions. Nothing was committed.")
             result = await result
-        if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
-            raise UsageError(
-                f"The function returned a {type(result).__name__}, which would run after its transaction. "
-                "Nothing was committed. Await it or return a list; `async def` needs AsyncDatabase."
-            )
-        return result
-
-
-@asynccontextmanager
-async def savepoint(transaction: Transaction) -> AsyncIterator[None]:
-    point = transaction.savepoint()
-    try:
-        yield
-    except Exception:
-        await transaction.leave_savepoint(point, failed=True)
-        raise
-    except BaseException:
-        transaction.interrupted()
-        raise
-    await transaction.leave_savepoint(point, failed=False)
+        return require_finished(result)
 
 
 def link_of(line: Line) -> Any:
@@ -214,18 +208,17 @@ def link_of(line: Line) -> Any:
 
 def lend(transaction: Transaction) -> Any:
     """The driver's connection, inside this transaction."""
+
+    def run_in_turn(operation: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        require_turn(transaction)
+        return transaction.run_foreign(operation)
+
+    require_turn(transaction)
     transaction.lend()
     link = link_of(transaction.line)
     # Not autocommit: statements after a stray rollback() then open a transaction, which we roll back.
-    link.lend(transaction.run_foreign, autocommit=False)
+    link.lend(run_in_turn, autocommit=False)
     return link.connection
-
-
-def check_callback(name: str, callback: object, may_be_async: bool) -> None:
-    if callback is not None and not callable(callback):
-        raise InvalidValue(f"{name} takes a function, not {type(callback).__name__}.")
-    if not may_be_async and inspect.iscoroutinefunction(callback):
-        raise InvalidValue(f"{name} takes a plain function here, not an `async def`.")
 
 
 async def _set_up(line: Line, row_factory: Any, on_connect: Callable[[Any], object] | None) -> None:
@@ -239,7 +232,7 @@ async def _set_up(line: Line, row_factory: Any, on_connect: Callable[[Any], obje
             if inspect.isawaitable(result):
                 await result
         finally:
-            link.take_back()
+            link.take_back(keep_changes=True)
     link.take_over_preparing()
 
 
@@ -248,9 +241,5 @@ async def _require_isolation(transaction: Transaction, wanted: str | None) -> No
         return
     actual = transaction.options.isolation
     if actual is None:
-        actual = transaction.line.link.row(await transaction.execute(postgresql.SHOW_ISOLATION))[0]
-    if actual != wanted:
-        raise UsageError(
-            f"This function asks for {wanted} isolation, inside a transaction that is {actual}. "
-            "Ask for it on the outermost function, or call this one inside `with db.independent():`."
-        )
+        actual = transaction.line.link.row((await transaction.execute(postgresql.SHOW_ISOLATION))[0])[0]
+    require_same_isolation(wanted, actual)

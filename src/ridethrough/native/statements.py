@@ -4,6 +4,9 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
+from ridethrough.dialects.base import Fault
+from ridethrough.engine.commit import commit
+from ridethrough.engine.savepoints import require_turn
 from ridethrough.engine.transaction import Transaction
 from ridethrough.errors import UsageError
 
@@ -51,6 +54,7 @@ def load_value(statement: "PsycopgStatement", result: Any, request: Request) -> 
 
 def encode(transaction: Transaction, request: Request) -> "PsycopgStatement":
     transaction.require_usable()
+    require_turn(transaction)
     statement = cast("PsycopgLink", transaction.line.link).encode(request.sql, request.params)
     if statement.text.session_state and not transaction.lease.pinned:
         raise UsageError(
@@ -67,24 +71,40 @@ def encode(transaction: Transaction, request: Request) -> "PsycopgStatement":
 
 async def execute(transaction: Transaction, request: Request, load: Load[T]) -> T:
     statement = encode(transaction, request)
-    return load(statement, await transaction.execute(statement), request)
+    return load(statement, (await transaction.execute(statement))[0], request)
+
+
+def may_write(transaction: Transaction, statement: "PsycopgStatement") -> bool:
+    return hash((0, statement.template)) in transaction.client.hidden_writers
 
 
 async def batches(
-    transaction: Transaction, request: Request, commit: bool = False
+    transaction: Transaction, request: Request, alone: bool = False
 ) -> AsyncGenerator[list[Any], None]:
-    """Rows from a cursor on the server, so that other statements can run between them."""
+    """Rows from a cursor on the server, so that other statements can run between them.
+
+    A stream that is `alone` hands rows over before its transaction ends, so it must not write.
+    """
     statement = encode(transaction, request)
     if not statement.text.is_query:
-        yield load_all(statement, await transaction.execute(statement), request)
+        yield await execute(transaction, request, load_all)
         return
-    dialect, number = transaction.lease.client.dialect, transaction.next_number()
-    fetch = dialect.fetch(number, _BATCH)
-    result = await transaction.execute(statement.as_cursor(number), then=fetch)
-    while len(rows := load_all(statement, result, request)) == _BATCH:
-        yield rows
-        result = await transaction.execute(fetch)
-    transaction.defer(dialect.close_cursor(number))
-    if commit:
-        await transaction.commit()
+    dialect, number, key = transaction.dialect, transaction.next_number(), hash((0, statement.template))
+    fetch, guard = dialect.fetch(number, _BATCH), [dialect.READ_GUARD] * alone
+    try:
+        result = (await transaction.execute(statement.as_cursor(number), [fetch, *guard]))[1]
+        while len(rows := load_all(statement, result, request)) == _BATCH:
+            yield rows
+            require_turn(transaction)
+            result = (await transaction.execute(fetch, guard))[0]
+    except Exception as error:
+        if dialect.fault(error) is not Fault.WROTE:
+            raise
+        transaction.client.remember_writer(key)
+        raise UsageError(
+            "This query began to write in mid-stream. Nothing was committed. Use fetch_all."
+        ) from None
+    transaction.pending.append(dialect.close_cursor(number))
+    if alone:
+        await commit(transaction)
     yield rows

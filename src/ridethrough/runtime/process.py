@@ -28,10 +28,13 @@ def shared_gate(login: Hashable, hosts: list[Endpoint], wanted: Wanted, dialect:
     key = (login, tuple(hosts), wanted)
     with _lock:
         if (gate := _gates.get(key)) is None:
-            timelines = _timelines.setdefault(frozenset(hosts), {})
-            gate = _gates[key] = Gate(hosts, wanted, dialect, dial, THREADS, timelines)
+            gate = _gates[key] = Gate(hosts, wanted, dialect, dial, THREADS, timelines_of(hosts))
             reset_after_fork(gate)
         return gate
+
+
+def timelines_of(hosts: list[Endpoint]) -> dict[str, int]:
+    return _timelines.setdefault(frozenset(hosts), {})
 
 
 def reset_after_fork(forkable: Forkable) -> None:

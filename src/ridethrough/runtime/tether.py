@@ -6,7 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from ridethrough.runtime.base import READ
+from ridethrough.runtime.base import READ, WRITE
 from ridethrough.runtime.process import reset_after_fork
 from ridethrough.runtime.threads import poll
 
@@ -35,6 +35,14 @@ class Tether:
         with self._lock:
             self.cut()
             self._socket.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_socket"):
+            self._socket.close()  # not shut down: a framework may still be using the connection
+
+    def is_sending(self) -> bool:
+        with self._lock:
+            return not self.is_cut and not poll(self.fd, WRITE, 0)
 
     def start_afresh(self) -> None:
         """In a forked child, let go of the parent's socket, so that nothing the driver does can reach it."""

@@ -45,9 +45,10 @@ UNBAR_COMMIT = Command("unbar_commit", b"CLOSE ALL")
 
 
 @cache
-def begin(isolation: str | None, read_only: bool) -> Command:
+def begin(isolation: str | None, read_only: bool | None, deferrable: bool) -> Command:
     level = f" ISOLATION LEVEL {isolation.upper()}" if isolation else ""
-    return Command("begin", f"BEGIN{level}{' READ ONLY' if read_only else ''}".encode())
+    access = {None: "", True: " READ ONLY", False: " READ WRITE"}[read_only]
+    return Command("begin", f"BEGIN{level}{access}{' DEFERRABLE' * deferrable}".encode())
 
 
 @lru_cache(maxsize=512)

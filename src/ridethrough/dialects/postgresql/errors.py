@@ -3,7 +3,7 @@
 import re
 
 from ridethrough.dialects.base import Fault
-from ridethrough.transient import Transient, classifiers
+from ridethrough.transient import Transient, classifiers, unwrapped
 
 __all__ = ["MAYBE_APPLIED", "NOT_APPLIED", "confirms_rollback", "fault", "server_answered"]
 
@@ -56,20 +56,29 @@ _HOPELESS = re.compile(
     r"|channel binding|invalid \w+ value|invalid integer value|unsupported startup parameter|weak sslmode"
 )
 
+_CONNECTION_ERRORS = {
+    ("psycopg", "OperationalError"),
+    ("psycopg2", "OperationalError"),
+    ("asyncpg.exceptions", "PostgresConnectionError"),
+}
+
 # NOWAIT shares its code with lock_timeout, but there the user asked not to wait.
 _LOCK_TIMEOUT_SOURCES = {None, "ProcessInterrupts"}
 
 
 def _code(error: BaseException) -> str | None:
-    return getattr(error, "sqlstate", None)
+    error = unwrapped(error)[-1]
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
 
 
 def _source(error: BaseException) -> str | None:
-    return getattr(getattr(error, "diag", None), "source_function", None)
+    error = unwrapped(error)[-1]
+    in_asyncpg: str | None = getattr(error, "server_source_function", None)
+    return in_asyncpg or getattr(getattr(error, "diag", None), "source_function", None)
 
 
 def _is_connection_error(error: BaseException) -> bool:
-    return any((cls.__module__, cls.__name__) == ("psycopg", "OperationalError") for cls in type(error).mro())
+    return any((cls.__module__, cls.__name__) in _CONNECTION_ERRORS for cls in type(error).mro())
 
 
 def fault(error: BaseException) -> Fault | None:

@@ -50,7 +50,11 @@ def mark(receipt: Receipt) -> Command:
 
 
 def seal(receipt: Receipt) -> list[Command]:
-    return [_BEGIN, Command("seal", b"SELECT ridethrough.seal($1, $2, $3)", _fields(receipt)), _END]
+    return [
+        _BEGIN,
+        Command("seal", b"SELECT ridethrough.seal($1, $2, $3)", _fields(receipt), answers=True),
+        _END,
+    ]
 
 
 def evict(tags: Sequence[str]) -> list[Command]:

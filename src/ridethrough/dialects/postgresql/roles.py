@@ -1,6 +1,6 @@
 """Asking a server what it is and what it is doing. None of this needs the ledger or any right."""
 
-from ridethrough.dialects.base import Activity, Command, Row, Server
+from ridethrough.dialects.base import Activity, Command, Role, Row, Server
 
 __all__ = ["ROLE", "STILL_STANDBY", "activity", "is_true", "read_activity", "read_role"]
 
@@ -8,23 +8,23 @@ __all__ = ["ROLE", "STILL_STANDBY", "activity", "is_true", "read_activity", "rea
 # client's, it is the user's own choice, and no other server would be different.
 ROLE = Command(
     "role",
-    b"""SELECT system_identifier, extract(epoch FROM pg_postmaster_start_time()),
+    b"""SELECT system_identifier, extract(epoch FROM pg_postmaster_start_time())::text,
     CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END,
     CASE WHEN current_setting('default_transaction_read_only') = 'off' THEN true
          ELSE (SELECT source IN ('user', 'database user', 'client', 'session')
                FROM pg_settings WHERE name = 'default_transaction_read_only') END,
-    pg_backend_pid()
+    pg_backend_pid(), coalesce(to_regnamespace('ridethrough')::oid, 0)
 FROM pg_control_system()""",
 )
 
 STILL_STANDBY = Command("still_standby", b"SELECT pg_is_in_recovery()")
 
 
-def read_role(row: Row) -> tuple[Server, int]:
-    cluster, started, timeline, accepts_writes, backend = row
+def read_role(row: Row) -> Role:
+    cluster, started, timeline, accepts_writes, backend, ledger_stamp = row
     number = int(timeline, 16) if timeline else None
     server = Server(str(cluster), str(started), number, writable=bool(number) and accepts_writes == "t")
-    return server, int(backend or 0)
+    return Role(server, int(backend or 0), ledger_stamp)
 
 
 def activity(recent: float) -> Command:
@@ -33,6 +33,8 @@ def activity(recent: float) -> Command:
         "activity",
         b"""SELECT string_agg(pid::text, ',') FILTER (
            WHERE (state LIKE 'idle%' AND state_change < clock_timestamp() - $1::interval) IS NOT TRUE),
+       string_agg(pid::text, ',') FILTER (
+           WHERE state = 'active' AND wait_event IN ('ClientWrite', 'ClientRead')),
        bool_or(wait_event = 'SyncRep' AND query_start < clock_timestamp() - interval '0.5 s')
 FROM pg_stat_activity WHERE usename = session_user""",
         (b"%f s" % recent,),
@@ -40,8 +42,8 @@ FROM pg_stat_activity WHERE usename = session_user""",
 
 
 def read_activity(row: Row) -> Activity:
-    working, stalled = row
-    return Activity(frozenset(map(int, working.split(","))) if working else frozenset(), stalled == "t")
+    working, blocked = (frozenset(map(int, pids.split(","))) if pids else frozenset() for pids in row[:2])
+    return Activity(working, blocked, row[2] == "t")
 
 
 def is_true(row: Row) -> bool:

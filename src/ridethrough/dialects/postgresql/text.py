@@ -58,6 +58,7 @@ def _read(sql: bytes) -> Text:
         is_query=len(statements) == 1 and not writes and bool(_QUERY.match(statements[0])),
         is_script=len(statements) > 1,
         controls_transaction=any(map(_CONTROL.match, statements)),
+        undoes=any(each.startswith("rollback") for each in statements),
         copies=any(map(_COPY.match, statements)),
         session_state=next((found.group().strip().upper() for found in state if found), None),
     )

@@ -17,6 +17,8 @@ from psycopg.conninfo import conninfo_to_dict
 from ridethrough.engine.ports import Endpoint, Wanted
 from ridethrough.errors import InvalidValue
 
+LIBPQ_KEYWORDS = {option.keyword.decode() for option in pq.Conninfo.parse(b"")}
+
 _EXAMPLE = "postgresql://user:password@host1:5432,host2:5432/database"
 _ESCAPING = "If the password has any of @ / ? % or a space, write it as %40 %2F %3F %25 or %20."
 
@@ -53,13 +55,20 @@ class Address:
     connect_timeout: float
     options: Mapping[str, str] = field(repr=False)
 
+    @property
+    def keepalives(self) -> dict[str, str]:
+        return {key: self.options[key] for key in _DEFAULTS}
+
     def __str__(self) -> str:
         """As a URL, without the password."""
+        return self.url(self.options.get("user", ""))
+
+    def url(self, user: str = "") -> str:
         hosts = ",".join(
             f"[{end.host}]:{end.port}" if ":" in end.host else f"{quote(end.host, safe='')}:{end.port}"
             for end in self.hosts
         )
-        user, database = (quote(self.options.get(key, ""), safe="") for key in ("user", "dbname"))
+        user, database = quote(user, safe=""), quote(self.options.get("dbname", ""), safe="")
         return f"postgresql://{user}{'@' if user else ''}{hosts}/{database}"
 
 
@@ -81,6 +90,14 @@ def address_from(options: Mapping[str, str]) -> Address:
     """From libpq's keywords, with the service file and the environment behind them."""
     from_environment = {key: value for key, name in _OURS.items() if (value := os.environ.get(name))}
     options = _DEFAULTS | from_environment | _service(options) | dict(options)
+    if any(
+        key not in ("password", "sslpassword") and "password=" in value.lower()
+        for key, value in options.items()
+    ):
+        raise InvalidValue(
+            "A password has ended up inside another value. In a URL, options follow a ? and are joined "
+            "with &. As key=value pairs, they are separated by spaces."
+        )
     for key, choices in _CHOICES.items():
         if options.get(key, choices[0]) not in choices:
             raise InvalidValue(f"{key} must be one of: {', '.join(choices)}.")
@@ -130,9 +147,8 @@ def _parse(text: str) -> dict[str, str]:
     problem = re.sub(
         r'(?<!missing )(?<!separator )"(?!=").*', "", complaint.replace('"="', "'='"), flags=re.DOTALL
     )
-    known = [option.keyword.decode() for option in pq.Conninfo.parse(b"")]
     unknown = re.search(r'(?:option|parameter):? "(\w+)"', complaint)
-    similar = difflib.get_close_matches(unknown[1].lower(), known, n=1) if unknown else []
+    similar = difflib.get_close_matches(unknown[1].lower(), LIBPQ_KEYWORDS, n=1) if unknown else []
     if similar:
         remedy = f"Did you mean {similar[0]}?"
     elif unknown:

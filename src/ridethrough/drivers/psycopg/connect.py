@@ -26,7 +26,7 @@ _CODE = re.compile(r":  (?=[A-Z]*[0-9])([0-9A-Z]{5}): ")
 def new_client(address: Address, runtime: SocketRuntime, **options: Any) -> Client:
     login = (frozenset(address.options.items()), address.connect_timeout)
     gate = shared_gate(login, address.hosts, address.wanted, postgresql, dialler(address, THREADS))
-    client = Client(gate, postgresql, dialler(address, runtime), runtime, public_url=str(address), **options)
+    client = Client(gate, postgresql, dialler(address, runtime), runtime, public_url=address.url(), **options)
     reset_after_fork(client)
     return client
 
@@ -40,7 +40,9 @@ def dialler(address: Address, runtime: SocketRuntime) -> Dial:
         try:
             await _log_in(pgconn, runtime, lambda: give_up() or runtime.now() >= ends)
             connection_class = psycopg.AsyncConnection if runtime.is_async else psycopg.Connection
-            return PsycopgLink(connection_class(pgconn), runtime)
+            connection = connection_class(pgconn)
+            private.set_autocommit(connection, True)
+            return PsycopgLink(connection, runtime)
         except BaseException:
             pgconn.finish()
             raise

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import psycopg
 from psycopg import pq
@@ -16,6 +16,7 @@ from ridethrough.drivers.psycopg import private
 from ridethrough.drivers.psycopg.prepared import Prepared
 from ridethrough.drivers.psycopg.statement import PsycopgStatement
 from ridethrough.engine.ports import Reply, Status
+from ridethrough.errors import UsageError
 from ridethrough.runtime.base import READ, WRITE, SocketRuntime
 from ridethrough.runtime.tether import Tether
 from ridethrough.runtime.threads import THREADS
@@ -26,7 +27,7 @@ Watch = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 _CANCEL_TIMEOUT = 1.0
 _SKIP = object()
 
-_STATUS: dict[int, Status] = {
+STATUS: dict[int, Status] = {
     pq.TransactionStatus.IDLE: Status.IDLE,
     pq.TransactionStatus.INTRANS: Status.OPEN,
     pq.TransactionStatus.INERROR: Status.FAILED,
@@ -39,6 +40,8 @@ _SYNC, _ERROR = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
 
 
 class PsycopgLink:
+    answers_all = hears_all = True
+
     def __init__(self, connection: Any, runtime: SocketRuntime) -> None:
         self.connection = connection
         self.heard_at = 0.0
@@ -48,8 +51,8 @@ class PsycopgLink:
         self._prepared = Prepared(None)
         self._replication_warnings: list[None] = []
         self._waiting = self._closing = False
+        self._row_factory: Any = None
         self._cancel_request: PGcancelConn | None = None
-        private.set_autocommit(connection, True)
         connection.add_notice_handler(partial(_note_replication_warning, self._replication_warnings))
 
     def encode(self, sql: Any, params: Any) -> PsycopgStatement:
@@ -74,7 +77,7 @@ class PsycopgLink:
             if self._tether.is_cut:
                 raise self.lost_error()
             if pgconn.pipeline_status or pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
-                raise psycopg.ProgrammingError("a COPY, stream or pipeline is still open on this connection")
+                raise UsageError("Finish the driver's COPY, stream or pipeline before the next statement.")
             if len(steps) == 1 and not isinstance(steps[0], Command) and steps[0].text.is_script:
                 error = await self._run_script(steps[0], results)
             else:
@@ -106,6 +109,7 @@ class PsycopgLink:
             pgconn.send_query_params(b"DEALLOCATE ALL", None)
             expected.append(_SKIP)
             prepared.needs_clearing = False
+            private.forget_prepared(self.connection)
         try:
             for step in steps:
                 self._send(step, expected)
@@ -121,11 +125,11 @@ class PsycopgLink:
         pgconn, prepared = self._pgconn, self._prepared
         key: Hashable
         if isinstance(step, Command):
-            key, types, formats, recurs = step.sql, None, None, step.recurs
+            key, types, formats = step.sql, None, None
         else:
-            key, types, formats, recurs = (step.sql, step.types), step.types, step.formats, True
+            key, types, formats = (step.sql, step.types), step.types, step.formats
         name = prepared.names.get(key)
-        if name is None and recurs and (name := prepared.new_name(key)):
+        if name is None and step.recurs and (name := prepared.new_name(key)):
             pgconn.send_prepare(name, step.sql, types)
             expected.append((key, name))
         if name:
@@ -194,11 +198,21 @@ class PsycopgLink:
             return watched if self._runtime.is_async else drive(watched)
 
         self.connection.wait = wait
+        self._row_factory = self._row_factory or self.connection.row_factory
         private.set_autocommit(self.connection, autocommit)
 
-    def take_back(self) -> None:
-        vars(self.connection).pop("wait", None)
+    def take_back(self, keep_changes: bool = False) -> None:
+        """A cursor that the borrower kept must not reach the next caller's transaction."""
+        self.connection.wait = _refuse_wait
+        if not keep_changes:
+            self.connection.row_factory = self._row_factory
+        self._row_factory = None
         private.set_autocommit(self.connection, True)
+
+    def unguarded_connection(self) -> Any:
+        if self._row_factory is None:  # not lent
+            vars(self.connection).pop("wait", None)
+        return self.connection
 
     async def _follow(self, steps: Generator[int, int, Any]) -> Any:
         try:
@@ -219,13 +233,16 @@ class PsycopgLink:
         return [None if value is None else value.decode() for value in values]
 
     def status(self) -> Status:
-        return Status.LOST if self._tether.is_cut else _STATUS[self._pgconn.transaction_status]
+        return Status.LOST if self._tether.is_cut else STATUS[self._pgconn.transaction_status]
 
     def application_name(self) -> str:
         return (self._pgconn.parameter_status(b"application_name") or b"").decode(errors="replace")
 
     def lost_error(self) -> psycopg.OperationalError:
         return psycopg.OperationalError("the connection is lost")
+
+    def is_closed(self) -> bool:
+        return self._pgconn.pgconn_ptr is None
 
     def has_input(self) -> bool:
         return self._tether.has_input()
@@ -254,6 +271,12 @@ class PsycopgLink:
             with contextlib.suppress(psycopg.Error):  # libpq before 17; the backend is evicted later instead
                 self._cancel_request = self._pgconn.cancel_conn()
         return self._cancel_request
+
+
+def _refuse_wait(*args: object, **kwargs: object) -> NoReturn:
+    raise UsageError(
+        "This connection went back to the pool. Use it only inside the function that was given it."
+    )
 
 
 def _socket_of(pgconn: PGconn) -> int | None:

@@ -1,11 +1,12 @@
 """Every use of a name that psycopg does not promise to keep. tests/test_psycopg_contract.py checks each."""
 
 import ctypes
+import weakref
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
-from psycopg import errors, pq
+from psycopg import adapt, errors, pq
 from psycopg._queries import PostgresQuery
 from psycopg.abc import Transformer
 from psycopg.pq.abc import PGconn, PGresult
@@ -27,6 +28,42 @@ def error_from(result: PGresult, encoding: str) -> errors.Error:
 def set_autocommit(connection: Any, value: bool) -> None:
     """The public setter refuses inside a transaction, and must be awaited on an async connection."""
     connection._autocommit = value
+
+
+def forget_prepared(connection: Any) -> None:
+    """We have sent DEALLOCATE ALL."""
+    connection._prepared._names.clear()
+
+
+def on_deallocate_all(connection: Any, callback: Callable[[], None]) -> None:
+    """psycopg sends DEALLOCATE ALL after a rollback or a DROP, if it has prepared anything."""
+    manager = weakref.ref(connection._prepared)
+
+    def clear() -> bool:
+        prepared: Any = manager()
+        if sends := bool(type(prepared).clear(prepared)):
+            callback()
+        return sends
+
+    connection._prepared.clear = clear
+
+
+def start_cursor(cursor: Any, sql: Any, params: Any) -> PostgresQuery:
+    """What `cursor.execute` does before it sends."""
+    cursor._reset()
+    cursor._last_query = None
+    cursor._tx = adapt.Transformer(cursor)
+    cursor._query = query = cursor._convert_query(sql, params)
+    return cast(PostgresQuery, query)
+
+
+def fill_cursor(cursor: Any, result: PGresult) -> None:
+    """What it does afterwards."""
+    cursor._set_results([result])
+
+
+def last_sql(cursor: Any) -> bytes:
+    return bytes(cursor._query.query)
 
 
 def show_error_codes(pgconn: PGconn, show: bool) -> None:

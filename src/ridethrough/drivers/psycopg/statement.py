@@ -13,7 +13,9 @@ from ridethrough.drivers.psycopg import private
 
 
 class PsycopgStatement:
-    __slots__ = ("_connection", "_transformer", "formats", "params", "sql", "text", "types")
+    __slots__ = ("_connection", "_transformer", "formats", "params", "sql", "template", "text", "types")
+
+    recurs = True
 
     def __init__(self, connection: Any, sql: Any, params: Any) -> None:
         self._connection = connection
@@ -25,7 +27,7 @@ class PsycopgStatement:
             query.types,
             query.formats,
         )
-        self.text = read_text(self.sql)
+        self.template, self.text = self.sql, read_text(self.sql)
 
     def as_cursor(self, number: int) -> "PsycopgStatement":
         self.sql = postgresql.declare_prefix(number) + self.sql

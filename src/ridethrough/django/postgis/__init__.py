@@ -1,0 +1,1 @@
+"""The database backend: GeoDjango's own for PostGIS, protected."""

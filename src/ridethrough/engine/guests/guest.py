@@ -1,0 +1,356 @@
+"""The hooks that a framework calls for one connection: a statement, commit and rollback."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+from ridethrough.dialects.base import Fault, Text
+from ridethrough.engine.call import Call
+from ridethrough.engine.client import Client
+from ridethrough.engine.commit import commit, execute_alone
+from ridethrough.engine.guests.lease import GuestLease
+from ridethrough.engine.guests.ports import GuestLink, Work
+from ridethrough.engine.guests.unit import Unit, current_unit
+from ridethrough.engine.line import Line
+from ridethrough.engine.options import Options
+from ridethrough.engine.ports import Status
+from ridethrough.engine.settle import unknown
+from ridethrough.engine.transaction import Phase, Transaction
+from ridethrough.errors import CommitUnknown, Error
+from ridethrough.policy import Budget, RetryPolicy, default_policy
+
+_AUTOCOMMIT = Options()
+_RESTORABLE = ("SET", "RESET")
+
+
+def link_of(line: Line) -> GuestLink:
+    return cast(GuestLink, line.link)
+
+
+class GuestTransaction(Transaction):
+    """The framework's rules hold: the server answers a statement after an error, and savepoints are SQL."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.line.application = self.line.link.application_name().removesuffix(self.slot.tag)
+        self.settings: list[bytes] = []
+        if unit := current_unit():
+            unit.transactions.append(self)
+
+    def adopt(self) -> None:
+        """The driver began this transaction, out of our sight."""
+        self.phase, self.sent = Phase.OPEN, True
+        self.label()
+
+    def label(self, prefix: str = "") -> None:
+        if self.line.link.status() is not Status.FAILED:
+            self.pending.append(self.dialect.label(self.line.application, prefix + self.slot.tag))
+
+    @property
+    def marked(self) -> bool:  # type: ignore[override]
+        # The label is set together with the mark, so whatever undoes one undoes the other.
+        return self.line.link.application_name().endswith("+" + self.slot.tag)
+
+    def before_statement(self, sql: bytes, text: Text) -> None:
+        super().before_statement(sql, text)
+        marks_early = text.writes and link_of(self.line).commits_alone and not self.doom and not self.marked
+        if marks_early and (receipt := self.receipt()):
+            self.pending.append(self.dialect.mark(receipt))
+            self.label("+")
+
+    def require_usable(self) -> None:
+        if self.doom and (self.line.is_lost or isinstance(self.doom, Error)):
+            raise self.doom
+
+    def check_intact(self, cause: Exception | None = None) -> None:
+        """The guest looks before each step instead, and lets the framework carry on."""
+
+    async def run(self, work: Work, strict: bool) -> None:
+        self.require_usable()
+        link = link_of(self.line)
+        statement = link.bind(work, with_commands=not self.sent or (work.text.writes and link.commits_alone))
+        try:
+            (result,) = await self.execute(statement)
+        except Exception as error:
+            if (
+                self.dialect.fault(error) is Fault.SLOT_REFUSED
+                or "ridethrough" in str(error).partition("\n")[0]
+            ):
+                self.note_refused_mark(error)
+            raise
+        statement.deliver(result)
+        if self.doom and not (strict and self.needs_rerun(self.doom)):
+            self.doom = None  # that was a rollback to a savepoint
+
+
+class Guest:
+    def __init__(self, client: Client, policy: RetryPolicy | None, reconnect: Callable[[], None]) -> None:
+        self.client = client
+        self.policy = policy
+        self.lease = GuestLease(client, reconnect)
+        self.transaction: GuestTransaction | None = None
+        self.unit: Unit | None = None
+        """The rerunnable function whose own connection this is."""
+        self.unmanaged = False
+        """The program is sending BEGIN and COMMIT itself."""
+        self._failure: Exception | None = None
+
+    @property
+    def in_transaction(self) -> bool:
+        line = self.lease.line
+        return bool(
+            self.transaction or self._failure or (line and link_of(line).driver_status() is Status.OPEN)
+        )
+
+    @property
+    def is_dead(self) -> bool:
+        return self.lease.line is None or self.lease.line.is_lost
+
+    async def prepare(self) -> None:
+        """Before the framework makes a cursor: replace a connection that we have closed."""
+        if self.lease.line is None and not (self.transaction or self._failure or self.unmanaged):
+            await self.lease.ready(self._budget())
+
+    async def execute(self, work: Work) -> None:
+        text = work.text
+        if self._failure:
+            raise self._failure
+        if self.unmanaged or text.controls_transaction:
+            await self._run_unmanaged(work)
+        elif transaction := self.transaction and self._ours():
+            await transaction.run(work, strict=self.unit is not None)
+        else:
+            await self._run_first(work)
+        if text.session_state or text.undoes:
+            self._note_state(work)
+
+    async def commit(self, driver_commit: Callable[[], None]) -> None:
+        """Return only if it committed."""
+        try:
+            if self._failure:
+                raise self._failure
+            transaction = None if self.unmanaged else self._ours() or await self._adopt()
+            if transaction is None:
+                await self._commit_unmanaged(driver_commit)
+                return
+            await commit(transaction)
+        except Exception as error:
+            if isinstance(error, CommitUnknown):
+                _note_saved()
+            await self.roll_back(None)
+            raise
+        except BaseException:
+            self._abandon()
+            raise
+        for sql in transaction.settings:
+            self.lease.remember_setting(sql)
+        if transaction.wrote or self.unit:
+            _note_saved()
+        self._finish()
+
+    async def roll_back(self, driver_rollback: Callable[[], None] | None) -> None:
+        """This never fails for a lost connection, which has rolled back."""
+        line, transaction = self.lease.line, self.transaction
+        try:
+            if driver_rollback and line and not line.is_lost:
+                await line.watch(_awaitable(driver_rollback))
+        except Exception:
+            if transaction is None:
+                self.lease.discard()
+        except BaseException:
+            self._abandon()
+            raise
+        try:
+            if transaction:
+                await transaction.roll_back()
+            elif line and line.is_lost:
+                self.lease.drop(line.link.lost_error())
+        finally:
+            self._finish()
+
+    def arrive(self, line: Line) -> None:
+        self.lease.line = line
+
+    def leave(self) -> None:
+        """The framework is closing the connection, or giving it away."""
+        line, self.lease.line = self.lease.line, None
+        if (transaction := self.transaction) and transaction.is_open:
+            if line:
+                self.client.ledger.orphan(transaction.slot, line.server)
+            transaction.end(Phase.ROLLED_BACK)
+        self._finish()
+
+    def forget_state(self) -> None:
+        """The program no longer counts on this session, as after a request or a return to the pool."""
+        self.lease.unpin()
+
+    def _budget(self) -> Budget:
+        return self.unit.budget if self.unit else Budget(self.policy or default_policy(), self.client.now())
+
+    def _ours(self) -> GuestTransaction | None:
+        """The open transaction, unless the program has ended it on the driver's connection."""
+        transaction = self.transaction
+        if transaction and transaction.sent and not transaction.pending and not transaction.is_intact():
+            self._let_go()
+        return self.transaction
+
+    def _let_go(self) -> None:
+        _note_saved()
+        if transaction := self.transaction:
+            transaction.slot.reusable = False
+            self.lease.pinned |= bool(transaction.settings)
+            transaction.end(Phase.ROLLED_BACK)
+        self.transaction = None
+
+    async def _adopt(self) -> GuestTransaction | None:
+        line = self.lease.line
+        if line is None or (status := link_of(line).driver_status()) is Status.IDLE:
+            return None
+        if (options := link_of(line).mode()) is None:
+            return None
+        if status is Status.LOST or line.is_lost:  # work that we did not see may have gone with it
+            self._failure = line.lost_error()
+            raise self._failure
+        book = self.client.ledger.book_as_it_is(line)
+        self.transaction = GuestTransaction(self.lease, line, book, self._budget().policy, options)
+        self.transaction.adopt()
+        return self.transaction
+
+    def _options(self, line: Line) -> Options | None:
+        options = link_of(line).mode()
+        if self.unit is None or (wanted := self.unit.options) is None:
+            return options
+        options = options or _AUTOCOMMIT
+        return options._replace(
+            isolation=wanted.isolation or options.isolation,
+            read_only=wanted.read_only or options.read_only,
+            idempotent=wanted.idempotent,
+        )
+
+    async def _run_first(self, work: Work) -> None:
+        """A statement outside a transaction, or the first of one, can run again on another connection."""
+        if adopted := await self._adopt():
+            await adopted.run(work, strict=self.unit is not None)
+            return
+        budget, line = self._budget(), self.lease.line
+        line = line or (await self.lease.ready(budget))[0]
+        if link_of(line).driver_status() in (Status.OPEN, Status.FAILED):
+            await self._run_unmanaged(work)  # in autocommit, inside the driver's own transaction block
+            return
+        if (options := self._options(line)) is None:
+            await self._run_alone(work, budget)
+            return
+
+        async def first(transaction: Any) -> Exception | None:
+            try:
+                await transaction.run(work, strict=False)
+            except Exception as error:
+                if _is_about_the_connection(transaction, error):
+                    raise
+                return error  # the transaction stays as it is, failed or not, as the framework expects
+            return None
+
+        try:
+            call = Call(self.lease, budget, options, GuestTransaction)
+            error, transaction = await call.run(first, commit=False)
+        except Exception as failure:
+            self._failure = failure  # later statements must not start a transaction without this one
+            raise
+        self.transaction = cast(GuestTransaction, transaction)
+        if self.unit:
+            self.unit.own = transaction
+        if error:
+            raise error
+
+    async def _run_alone(self, work: Work, budget: Budget) -> None:
+        async def alone(transaction: Transaction) -> None:
+            statement = link_of(transaction.line).bind(work, with_commands=True)
+            if work.text.writes or work.text.is_query or work.text.is_script or not work.is_plain:
+                await execute_alone(transaction, statement, statement.deliver)
+                return
+            # SET, SHOW and the like commit nothing, and some mean something else inside a transaction.
+            reply = await transaction.line.exchange([statement])
+            if reply.error:
+                transaction.fail(reply.error)
+            statement.deliver(reply.results[0])
+
+        try:
+            _, transaction = await Call(self.lease, budget, _AUTOCOMMIT, GuestTransaction).run(alone)
+        except CommitUnknown:
+            _note_saved()
+            raise
+        if transaction.wrote:
+            _note_saved()
+
+    async def _run_unmanaged(self, work: Work) -> None:
+        """The program's own COMMIT has no mark, so a lost reply is left unknown."""
+        if self.lease.line is None:
+            await self.prepare()
+        line = self.lease.require_line()
+        link = link_of(line)
+        may_commit = work.text.controls_transaction or (work.text.writes and link.status() is Status.IDLE)
+        if work.text.controls_transaction:
+            self._let_go()
+            self.unmanaged = True
+        await self._watch_unmanaged(line, work.run, may_commit and not line.is_lost)
+        if link.mode() is None and link.status() is Status.IDLE:
+            self.unmanaged = False
+
+    async def _commit_unmanaged(self, driver_commit: Callable[[], None]) -> None:
+        line = self.lease.line
+        if self.unmanaged or (line and link_of(line).driver_status() in (Status.OPEN, Status.FAILED)):
+            line = self.lease.require_line()
+            await self._watch_unmanaged(line, driver_commit, may_commit=not line.is_lost)
+        self._finish()
+
+    async def _watch_unmanaged(self, line: Line, operation: Callable[[], None], may_commit: bool) -> None:
+        if may_commit:
+            _note_saved()
+        try:
+            await line.watch(_awaitable(operation))
+        except Exception as error:
+            if may_commit and line.is_lost:
+                raise unknown(
+                    self.client, None, "the program sent its own COMMIT, which has no mark"
+                ) from error
+            raise
+
+    def _note_state(self, work: Work) -> None:
+        text, transaction, line = work.text, self.transaction, self.lease.line
+        if not text.session_state:
+            self.lease.pinned |= bool(transaction and transaction.settings)  # which of them still hold?
+        elif text.session_state not in _RESTORABLE or text.is_script or self.unmanaged or line is None:
+            self.lease.pinned = True
+        elif transaction:
+            transaction.settings.append(link_of(line).sent_sql(work))
+        else:
+            self.lease.remember_setting(link_of(line).sent_sql(work))
+        if line and text.session_state == "DISCARD":
+            link_of(line).forget_prepared()
+
+    def _abandon(self) -> None:
+        if self.transaction:
+            self.transaction.abandon()
+        self._finish()
+
+    def _finish(self) -> None:
+        self.transaction, self._failure, self.unmanaged = None, None, False
+        self.lease.release()
+
+
+def _is_about_the_connection(transaction: Transaction, error: Exception) -> bool:
+    fault = transaction.dialect.fault(error)
+    return (
+        transaction.line.is_lost or transaction.slot_refused or fault in (Fault.STALE_PLAN, Fault.READ_ONLY)
+    )
+
+
+def _note_saved() -> None:
+    if unit := current_unit():
+        unit.note_saved()
+
+
+def _awaitable(operation: Callable[[], None]) -> Callable[[], Any]:
+    async def run() -> None:
+        operation()
+
+    return run

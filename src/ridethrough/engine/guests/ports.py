@@ -1,0 +1,49 @@
+"""What the engine needs from a framework and its driver."""
+
+from typing import Any, Protocol
+
+from ridethrough.dialects.base import Text
+from ridethrough.engine.options import Options
+from ridethrough.engine.ports import Link, Statement, Status
+
+
+class Work(Protocol):
+    """One statement that a framework wants to run."""
+
+    sql: Any
+    params: Any
+    template: bytes
+    text: Text
+    is_plain: bool
+    """It is one `execute` on an ordinary cursor, so a link may send it itself."""
+
+    def cursor(self) -> Any:
+        """The driver's cursor, made anew if the connection has been replaced."""
+
+    def run(self) -> None:
+        """Run it as the framework would have."""
+
+    def note_filled(self) -> None:
+        """The link has put a result into the cursor."""
+
+
+class GuestStatement(Statement, Protocol):
+    def deliver(self, result: Any) -> None: ...
+
+
+class GuestLink(Link, Protocol):
+    connection: Any
+
+    @property
+    def commits_alone(self) -> bool:
+        """Whether the driver must send COMMIT itself, so that nothing can travel with it."""
+
+    def mode(self) -> Options | None:
+        """The transactions that the driver is set to begin, or None for autocommit."""
+
+    def driver_status(self) -> Status:
+        """The status as the driver last saw it, even if we have cut the socket since."""
+
+    def bind(self, work: Work, with_commands: bool) -> GuestStatement: ...
+    def sent_sql(self, work: Work) -> bytes: ...
+    def forget_prepared(self) -> None: ...

@@ -1,0 +1,130 @@
+"""Running a framework's whole function again."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+
+from ridethrough.engine.client import Client
+from ridethrough.engine.options import Options
+from ridethrough.engine.transaction import Phase, Transaction
+from ridethrough.errors import Error, RetryExhausted
+from ridethrough.policy import Budget, RetryPolicy, involves_doubt
+
+if TYPE_CHECKING:
+    from ridethrough.engine.guests.carried import Carried
+    from ridethrough.engine.guests.guest import Guest
+
+T = TypeVar("T")
+
+_current: ContextVar["Unit | None"] = ContextVar("ridethrough_unit", default=None)
+
+
+def current_unit() -> "Unit | None":
+    unit = _current.get()
+    return unit if unit and unit.is_open else None
+
+
+class Unit:
+    """One attempt at a function, which hears of every transaction that a guest runs meanwhile."""
+
+    def __init__(self, budget: Budget, options: Options | None, carried: "Carried") -> None:
+        self.budget = budget
+        self.options = options
+        """None if the function begins its own transaction."""
+        self.carried = carried
+        self.outer = current_unit()
+        self.is_open = True
+        self.transactions: list[Transaction] = []
+        self.own: Transaction | None = None
+        self.saved = False
+        self.can_rerun = True
+        self._pinned: Guest | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return Phase.OPEN if self.is_open else self.own.phase if self.own else Phase.COMMITTED
+
+    @contextmanager
+    def on(self, guest: "Guest") -> Iterator[None]:
+        """Make this the function's own connection."""
+        was_pinned, outer, guest.unit = guest.lease.pinned, guest.unit, self
+        self._pinned = guest if was_pinned else None
+        self.can_rerun = not guest.in_transaction  # we could not undo work that came before the function
+        try:
+            yield
+        finally:
+            guest.unit = outer
+            if not was_pinned and guest.lease.line is None:
+                guest.forget_state()  # a rerun sets again whatever this attempt set
+
+    def note_saved(self) -> None:
+        self.saved = True
+        if self.outer:
+            self.outer.note_saved()
+
+    def swallowed(self) -> Exception | None:
+        """The error for which the framework rolled back, if the function returned all the same."""
+        return self.own.doom if self.own and self.own.phase is Phase.ROLLED_BACK else None
+
+    def transient_cause(self, raised: Exception) -> Exception | None:
+        if self.saved:
+            if not involves_doubt(raised):
+                raised.add_note(
+                    "Work that was committed before this error is saved, so nothing was run again."
+                )
+            return None
+        doom = self.own.doom if self.own else None
+        lost_state = self._pinned is not None and self._pinned.lease.line is None
+        if not self.can_rerun or lost_state or involves_doubt(raised) or isinstance(doom, Error):
+            return None
+        if isinstance(raised, RetryExhausted):
+            return None
+        return next((error for error in (raised, doom) if error and self.budget.policy.classify(error)), None)
+
+
+async def run_unit(
+    client: Client,
+    policy: RetryPolicy,
+    options: Options | None,
+    carried: "Carried",
+    attempt: Callable[[Unit], Awaitable[T]],
+) -> T:
+    budget, forks = Budget(policy, client.now()), client.forks
+    while True:
+        unit = Unit(budget, options, carried)
+        reset = _current.set(unit)
+        try:
+            return await attempt(unit)
+        except Exception as error:
+            client.refuse_in_child(forks, error)
+            if (cause := unit.transient_cause(error)) is None:
+                raise
+            now = client.now()
+            try:
+                delay = budget.spend(cause, now)
+            except RetryExhausted:
+                client.reporter.counts["exhausted"] += 1
+                raise
+        finally:
+            unit.is_open = False
+            _current.reset(reset)
+        carried.reset()
+        if any(transaction.line.is_lost for transaction in unit.transactions):
+            delay = 0.0  # the gate does the waiting
+        client.reporter.emit(budget.retry(cause, delay, now))
+        await client.sleep(delay)
+
+
+@contextmanager
+def in_the_drivers_terms(operational_error: Callable[[str], Exception]) -> Iterator[None]:
+    """Outside @transactional, a framework's callers expect its own errors and not RetryExhausted."""
+    try:
+        yield
+    except RetryExhausted as exhausted:
+        if (unit := current_unit()) and unit.options is not None:
+            raise
+        if exhausted.attempts and exhausted.last_error:
+            exhausted.last_error.add_note(str(exhausted).partition(" The last error")[0])
+            raise exhausted.last_error from exhausted.last_error.__cause__
+        raise operational_error(str(exhausted)) from exhausted

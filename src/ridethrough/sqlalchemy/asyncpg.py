@@ -1,0 +1,122 @@
+"""An asyncpg connection, inside SQLAlchemy's adapter for it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import asyncpg
+from sqlalchemy.util import await_only
+
+from ridethrough.dialects.base import Command
+from ridethrough.drivers.guests import DriverCall, ScriptLink, script, split_at_answers
+from ridethrough.engine.guests.ports import GuestStatement, Work
+from ridethrough.engine.options import Options
+from ridethrough.engine.ports import Reply, Status
+from ridethrough.runtime.tether import Tether
+from ridethrough.sqlalchemy import private
+from ridethrough.transient import unwrapped
+
+_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+
+
+class AsyncpgLink(ScriptLink):
+    commits_alone = False
+
+    def __init__(self, adapted: Any) -> None:
+        self._adapted = adapted
+        self.connection = connection = adapted.driver_connection
+        self._tether = Tether(partial(private.asyncpg_socket, connection))
+        self._failed = False
+        self._warnings: list[None] = []
+        connection.add_log_listener(partial(_note_replication_warning, self._warnings))
+
+    def mode(self) -> Options | None:
+        adapted = self._adapted
+        if (level := adapted.isolation_level) == "autocommit":
+            return None
+        return Options(
+            level and level.replace("_", " "), adapted.readonly or None, False, bool(adapted.deferrable)
+        )
+
+    def status(self) -> Status:
+        return Status.LOST if self.connection.is_closed() else super().status()
+
+    def driver_status(self) -> Status:
+        if not self.connection.is_in_transaction():
+            return Status.IDLE
+        return Status.FAILED if self._failed else Status.OPEN  # asyncpg does not tell the two apart
+
+    def bind(self, work: Work, with_commands: bool) -> GuestStatement:
+        return DriverCall(work)
+
+    def sent_sql(self, work: Work) -> bytes:
+        return work.template
+
+    def _attempt(self, operation: Callable[[], object]) -> Exception | None:
+        if (error := super()._attempt(operation)) is None:
+            self._failed = False
+        return error
+
+    def _after_error(self, error: Exception) -> None:
+        self._failed |= getattr(unwrapped(error)[-1], "severity", None) is not None
+
+    async def _send_steps(self, steps: Sequence[Command]) -> Reply:
+        connection = self.connection
+        results: list[Any] = []
+        was_open, error = connection.is_in_transaction(), None
+        self._warnings.clear()
+        try:
+            for group in split_at_answers(steps):
+                wants_row = group[-1].answers or (
+                    len(steps) == 1 and steps[0].sql.startswith((b"SELECT", b"SHOW"))
+                )
+                if without_rows := group[:-1] if wants_row else group:
+                    await_only(connection.execute(script(without_rows)))
+                    results += [None] * len(without_rows)
+                if wants_row:
+                    results.append(await_only(self._fetch(script(group[-1:]))))
+            self._failed = False
+        except _ERRORS as failure:
+            self._after_error(failure)
+            error = private.asyncpg_error(self._adapted, failure)
+        if not connection.is_closed() and connection.is_in_transaction() != was_open:
+            private.note_asyncpg_transaction(self._adapted, not was_open)
+        return Reply(results, error, bool(self._warnings))
+
+    async def _fetch(self, sql: str) -> Any:
+        # Unnamed, and in a transaction: a pooler may move us to another server between the two steps.
+        connection = self.connection
+        if outside := not connection.is_in_transaction():
+            await connection.execute("start transaction")
+        try:
+            return await (await connection.prepare(sql, name="")).fetchrow()
+        finally:
+            if outside and not connection.is_closed():
+                await connection.execute("rollback")
+
+    def application_name(self) -> str:
+        return (
+            ""
+            if self.connection.is_closed()
+            else getattr(self.connection.get_settings(), "application_name", "")
+        )
+
+    def identify(self, backend: int) -> bool:
+        return bool(backend == self.connection.get_server_pid())
+
+    def lost_error(self) -> Exception:
+        return private.asyncpg_error(
+            self._adapted, asyncpg.ConnectionDoesNotExistError("the connection is lost")
+        )
+
+    def is_closed(self) -> bool:
+        return bool(self.connection.is_closed())
+
+    def close(self, cancel: bool = False) -> None:
+        self._tether.close()
+        self.connection.terminate()
+
+
+def _note_replication_warning(warnings: list[None], connection: object, message: Any) -> None:
+    if message.server_source_function == "SyncRepWaitForLSN":
+        warnings.append(None)

@@ -1,0 +1,413 @@
+"""`protect(engine)`: SQLAlchemy's hooks, each passed on to a `Guest`."""
+
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from sqlalchemy import URL, Engine, event, exc
+from sqlalchemy.orm import Session, scoped_session
+
+from ridethrough.coroutines import drive
+from ridethrough.dialects.postgresql.text import read_text
+from ridethrough.drivers.guests import guest_client
+from ridethrough.drivers.psycopg.address import parse_address
+from ridethrough.engine import settle
+from ridethrough.engine.call import run_hooks
+from ridethrough.engine.guests.guest import Guest
+from ridethrough.engine.guests.lease import connect, is_fit
+from ridethrough.engine.guests.unit import Unit, in_the_drivers_terms
+from ridethrough.engine.options import check_callback
+from ridethrough.engine.reporter import OnEvent
+from ridethrough.engine.transaction import Hook
+from ridethrough.errors import Error, InvalidValue, RetryExhausted, UsageError
+from ridethrough.policy import RetryPolicy, checked_policy, default_policy
+from ridethrough.sqlalchemy import private
+from ridethrough.sqlalchemy.dialler import Dialler, pool_record
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+E = TypeVar("E", Engine, "AsyncEngine")
+
+_KEY = "ridethrough"
+_DRIVERS = ("psycopg", "psycopg2", "asyncpg")
+_CHARACTERISTICS = {
+    "psycopg": ("autocommit", "isolation_level", "read_only", "deferrable"),
+    "psycopg2": ("isolation_level", "readonly", "deferrable", "autocommit"),
+    "asyncpg": ("isolation_level", "readonly", "deferrable"),
+}
+
+
+def protect(
+    engine: E,
+    *,
+    policy: RetryPolicy | None = None,
+    ledger: bool = True,
+    on_event: OnEvent | None = None,
+    target_session_attrs: str | None = None,
+) -> E:
+    """Have this engine wait for the current primary, replace dead connections and settle lost commits."""
+    sync_engine = getattr(engine, "sync_engine", engine)
+    if not isinstance(sync_engine, Engine):
+        raise InvalidValue(f"protect takes an Engine or an AsyncEngine, not {type(engine).__name__}.")
+    dialect = sync_engine.dialect
+    if dialect.name != "postgresql" or dialect.driver not in _DRIVERS:
+        raise InvalidValue(f"{dialect.name}+{dialect.driver} is not supported. Use one of {_DRIVERS}.")
+    check_callback("on_event", on_event, may_be_async=False)
+    if hasattr(dialect, _KEY):
+        if policy or on_event or target_session_attrs or not ledger:
+            raise UsageError("This engine is protected already. Give its options to the first protect().")
+        return engine
+    dialler = Dialler(sync_engine, target_session_attrs)
+    Protection(sync_engine, dialler, checked_policy(policy), ledger=ledger, on_event=on_event)
+    return engine
+
+
+def url(address: str, driver: str = "psycopg") -> URL:
+    """Any address that `Database` reads, host lists included, as a URL for `create_engine`."""
+    parsed = parse_address(address)
+    options = {key: value for key, value in parsed.options.items() if key not in parsed.keepalives}
+    login = [options.pop(key, None) for key in ("user", "password", "dbname")]
+    if driver == "asyncpg" and "sslmode" in options:
+        options["ssl"] = options.pop("sslmode")
+    if driver != "asyncpg":
+        options |= {key: parsed.options[key] for key in parsed.keepalives}
+    options |= {
+        "host": ",".join(end.host for end in parsed.hosts),
+        "port": ",".join(str(end.port) for end in parsed.hosts),
+    }
+    options["target_session_attrs"] = parsed.wanted.value
+    return URL.create(f"postgresql+{driver}", login[0], login[1], database=login[2], query=options)
+
+
+def on_commit(session_or_connection: Any, callback: Hook) -> None:
+    """Call this once, after the transaction commits. If it raises, that is logged and nothing else changes."""
+    target = session_or_connection
+    if isinstance(target, scoped_session):
+        target = target()
+    target = getattr(target, "sync_session", None) or getattr(target, "sync_connection", target)
+    if isinstance(target, Session):
+        hooks = _hooks_of_session(target)
+    else:
+        if not target.in_transaction():
+            target.begin()
+        hooks = require_seat(target).hooks
+    check_callback("on_commit", callback, may_be_async=True)
+    hooks.append(callback)
+
+
+def _hooks_of_session(session: Session) -> list[Hook]:
+    try:
+        return require_seat(session.connection()).hooks
+    except exc.MissingGreenlet as error:
+        raise UsageError(
+            "Run a statement first, or `await session.connection()`, and then call on_commit."
+        ) from error
+
+
+@overload
+def resolve(engine: Engine, token: str) -> bool: ...
+@overload
+def resolve(engine: "AsyncEngine", token: str) -> Awaitable[bool]: ...
+def resolve(engine: Any, token: str) -> Any:
+    """Whether the commit that a CommitUnknown left open happened. For an AsyncEngine, await the result."""
+    protection = protection_of(engine)
+    return protection.run(
+        settle.resolve(protection.client, token, (protection.policy or default_policy()).timeout)
+    )
+
+
+def stats(engine: "Engine | AsyncEngine") -> dict[str, int]:
+    return protection_of(engine).client.stats()
+
+
+def protection_of(engine: Any) -> "Protection":
+    if (protection := getattr(engine.dialect, _KEY, None)) is None:
+        raise UsageError("This engine is not protected. Call ridethrough.sqlalchemy.protect(engine) first.")
+    result: Protection = protection
+    return result
+
+
+def seat_of(fairy: Any) -> "Seat | None":
+    """None while SQLAlchemy is still setting the connection up, or once it has been detached."""
+    record = private.record_of(fairy)
+    seat: Seat | None = record.record_info.get(_KEY) if record else None
+    return seat if seat and seat.is_ready else None
+
+
+def require_seat(connection: Any) -> "Seat":
+    protection_of(connection.engine)
+    if (seat := seat_of(connection.connection)) is None:
+        raise UsageError("This connection was opened before protect(engine), or has been detached.")
+    return seat
+
+
+class Seat:
+    """One place in SQLAlchemy's pool, whichever connection is in it."""
+
+    def __init__(self, protection: "Protection") -> None:
+        self.guest = Guest(
+            protection.client, protection.policy, partial(Seat._reconnect, weakref.proxy(self))
+        )
+        self.is_ready = False
+        self.fairy: Callable[[], Any] = lambda: None
+        self.hooks: list[Hook] = []
+        self.hooks_at: dict[str, int] = {}
+        self.committed_hooks: list[Hook] | None = None
+        """Set by @transactional, which runs them once its session has closed."""
+        self._holding = ExitStack()
+        self._protection = protection
+
+    def hold(self, unit: Unit, committed_hooks: list[Hook]) -> None:
+        """Until the connection goes back to the pool, where another thread may take it at once."""
+        self._holding.enter_context(unit.on(self.guest))
+        self.committed_hooks = committed_hooks
+
+    def let_go_of(self, unit: Unit | None) -> None:
+        if self.guest.unit is not unit:
+            return
+        self._holding.close()
+        self.committed_hooks = None
+
+    def _reconnect(self) -> None:
+        fairy = self.fairy()
+        old = fairy.dbapi_connection
+        kept = {name: getattr(old, name) for name in _CHARACTERISTICS[self._protection.driver]}
+
+        def characteristics(new: Any) -> None:
+            for name, value in kept.items():
+                if getattr(new, name) != value:
+                    setter = getattr(new, f"set_{name}", None) if self._protection.sets_by_call else None
+                    setter(value) if setter else setattr(new, name, value)
+
+        guest = self.guest
+        settings = guest.lease.settings
+        try:
+            private.replace_connection(fairy, characteristics)
+        finally:
+            guest.lease.settings, self.is_ready = settings, True
+
+
+class _Work:
+    def __init__(self, context: Any, run: Callable[..., None], sql: str, params: Any, is_plain: bool) -> None:
+        self.sql, self.params = sql, params
+        self.template = sql.encode(errors="replace")
+        self.text = read_text(self.template)
+        self.is_plain = is_plain and not private.is_server_side(context)
+        self._context, self._run = context, run
+        self._fairy = private.fairy_of(context)
+        self._connection = self._fairy.dbapi_connection
+
+    def _adapted_cursor(self) -> Any:
+        context = self._context
+        if self._fairy.dbapi_connection is not self._connection:
+            self._connection = self._fairy.dbapi_connection
+            context.cursor = context.create_cursor()
+        return context.cursor
+
+    def cursor(self) -> Any:
+        cursor = self._adapted_cursor()
+        return private.inner_cursor(cursor) if self._context.dialect.is_async else cursor
+
+    def run(self) -> None:
+        self._run(self._adapted_cursor())
+
+    def note_filled(self) -> None:
+        if self._context.dialect.is_async and (inner := self.cursor()).description is not None:
+            private.buffer_rows(self._context.cursor, drive(inner.fetchall()))
+
+
+class Protection:
+    def __init__(self, engine: Engine, dialler: Dialler, policy: RetryPolicy | None, **options: Any) -> None:
+        dialect: Any = engine.dialect
+        self.policy = policy
+        self.driver: str = dialect.driver
+        self.is_async: bool = dialect.is_async
+        self.sets_by_call = self.is_async and self.driver == "psycopg"
+        self.client = guest_client(dialler.address, dialler.dial, dialler.probe, dialler.runtime, **options)
+        self._dialler = dialler
+        self._operational_error = dialect.loaded_dbapi.OperationalError
+        setattr(dialect, _KEY, self)
+
+        private.replace_creator(engine, self._create)
+        private.follow_replaced_cursors(dialect)
+        event.listen(engine, "checkout", self._on_checkout, insert=True)
+        event.listen(engine, "checkin", self._on_checkin)
+        event.listen(engine, "reset", self._on_reset)
+        event.listen(engine, "close", self._on_close)
+        event.listen(engine, "detach", self._on_close)
+        event.listen(engine, "handle_error", self._on_error)
+        for name in (
+            "do_execute",
+            "do_executemany",
+            "do_execute_no_params",
+            "do_commit",
+            "do_rollback",
+            "do_savepoint",
+            "do_rollback_to_savepoint",
+            "do_begin_twophase",
+            "do_commit_twophase",
+            "do_rollback_twophase",
+            "get_schema_names",
+        ):
+            setattr(dialect, name, partial(getattr(self, f"_{name}"), getattr(dialect, name)))
+        dialect.execution_ctx_cls = self._context_class(dialect.execution_ctx_cls)
+
+    def run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """From the user's code: the result, or for an AsyncEngine something to await."""
+        if not self.is_async:
+            return drive(work)
+        from sqlalchemy.util import greenlet_spawn
+
+        return greenlet_spawn(drive, work)
+
+    def run_hooks(self, hooks: list[Hook]) -> None:
+        if self.is_async:
+            from sqlalchemy.util import await_only
+
+            await_only(run_hooks(hooks, await_results=True))
+        else:
+            drive(run_hooks(hooks, await_results=False))
+
+    def _step(self, step: Coroutine[Any, Any, Any]) -> Any:
+        try:
+            return drive(step)
+        except RetryExhausted:
+            with in_the_drivers_terms(self._operational_error):
+                raise
+
+    # The pool
+
+    def _create(self, connection_record: Any = None) -> Any:
+        self._dialler.note_caller()
+        reset = pool_record.set(connection_record)
+        try:
+            line = self._step(connect(self.client, self.policy or default_policy()))
+        finally:
+            pool_record.reset(reset)
+        if connection_record is not None:
+            seat = connection_record.record_info.get(_KEY) or connection_record.record_info.setdefault(
+                _KEY, Seat(self)
+            )
+            seat.is_ready = False
+            seat.guest.lease.settings = {}
+            seat.guest.arrive(line)
+        return line.link.dbapi_connection
+
+    def _on_checkout(self, dbapi_connection: Any, record: Any, fairy: Any) -> None:
+        seat = record.record_info.get(_KEY)
+        if seat is None or (seat.is_ready and not is_fit(self.client, seat.guest.lease.line)):
+            raise exc.DisconnectionError("the connection is dead, or leads to a former primary")
+        seat.is_ready, seat.fairy = True, weakref.ref(fairy)
+
+    def _on_checkin(self, dbapi_connection: Any, record: Any) -> None:
+        if seat := record.record_info.get(_KEY):
+            seat.let_go_of(seat.guest.unit)
+            seat.guest.forget_state()
+            seat.hooks, seat.hooks_at = [], {}
+
+    def _on_reset(self, dbapi_connection: Any, record: Any, state: Any) -> None:
+        if record is not None and (seat := record.record_info.get(_KEY)) and seat.guest.is_dead:
+            record.invalidate()
+
+    def _on_close(self, dbapi_connection: Any, record: Any) -> None:
+        if seat := record.record_info.get(_KEY):
+            seat.guest.leave()
+
+    def _on_error(self, context: Any) -> None:
+        connection = context.connection
+        seat = (
+            connection
+            and not connection.closed
+            and not connection.invalidated
+            and seat_of(connection.connection)
+        )
+        if seat and seat.guest.is_dead:
+            context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
+        if isinstance(context.original_exception, Error):  # not to be wrapped in StatementError
+            raise context.original_exception
+
+    # Statements
+
+    def _context_class(self, base: Any) -> type:
+        step = self._step
+
+        class Context(base):  # type: ignore[misc]
+            def create_cursor(self) -> Any:
+                if (seat := seat_of(private.fairy_of(self))) and seat.guest.lease.line is None:
+                    step(seat.guest.prepare())
+                return super().create_cursor()
+
+        return Context
+
+    def _execute(self, cursor: Any, context: Any, run: Callable[[Any], None], *statement: Any) -> None:
+        if context is None or (seat := seat_of(private.fairy_of(context))) is None:
+            run(cursor)
+        else:
+            self._step(seat.guest.execute(_Work(context, run, *statement)))
+
+    def _do_execute(self, own: Any, cursor: Any, sql: str, params: Any, context: Any = None) -> None:
+        self._execute(cursor, context, lambda cursor: own(cursor, sql, params, context), sql, params, True)
+
+    def _do_executemany(self, own: Any, cursor: Any, sql: str, params: Any, context: Any = None) -> None:
+        self._execute(cursor, context, lambda cursor: own(cursor, sql, params, context), sql, params, False)
+
+    def _do_execute_no_params(self, own: Any, cursor: Any, sql: str, context: Any = None) -> None:
+        self._execute(cursor, context, lambda cursor: own(cursor, sql, context), sql, None, True)
+
+    # Transactions
+
+    def _do_commit(self, own: Any, fairy: Any) -> None:
+        if (seat := seat_of(fairy)) is None:
+            own(fairy)
+            return
+        hooks, seat.hooks = seat.hooks, []
+        self._step(seat.guest.commit(lambda: own(fairy)))
+        if seat.committed_hooks is not None:
+            seat.committed_hooks += hooks
+            return
+        if seat.guest.lease.line is None:
+            with suppress(Exception):  # it has committed; the next statement tries again
+                drive(seat.guest.prepare())
+        if hooks:
+            self.run_hooks(hooks)
+
+    def _do_rollback(self, own: Any, fairy: Any) -> None:
+        if (seat := seat_of(fairy)) is None:
+            own(fairy)
+            return
+        seat.hooks, seat.hooks_at = [], {}
+        self._step(seat.guest.roll_back(lambda: own(fairy)))
+
+    def _do_savepoint(self, own: Any, connection: Any, name: str) -> None:
+        own(connection, name)
+        if seat := seat_of(connection.connection):
+            seat.hooks_at[name] = len(seat.hooks)
+
+    def _do_rollback_to_savepoint(self, own: Any, connection: Any, name: str) -> None:
+        if seat := seat_of(connection.connection):
+            del seat.hooks[seat.hooks_at.pop(name, len(seat.hooks)) :]
+        own(connection, name)
+
+    def _do_begin_twophase(self, own: Any, connection: Any, xid: Any) -> None:
+        own(connection, xid)
+        if seat := seat_of(connection.connection):
+            seat.guest.unmanaged = True  # two-phase commit has its own way to settle
+
+    def _do_commit_twophase(self, own: Any, connection: Any, *args: Any, **kwargs: Any) -> None:
+        seat = seat_of(connection.connection)
+        if seat:
+            seat.guest.unmanaged = True
+        try:
+            own(connection, *args, **kwargs)
+        finally:
+            if seat:
+                seat.guest.unmanaged = False
+
+    _do_rollback_twophase = _do_commit_twophase
+
+    def _get_schema_names(self, own: Any, *args: Any, **kwargs: Any) -> list[str]:
+        """Without the ledger's, which Alembic would propose to drop."""
+        return [name for name in own(*args, **kwargs) if name != _KEY]

@@ -1,0 +1,335 @@
+"""The same faults, through every front end and driver."""
+
+import contextlib
+import threading
+
+import pytest
+from apps import APPS, DJANGO, SQLALCHEMY, Blocking
+from sqlalchemy.exc import InvalidRequestError
+from support import BRIEF, backends, in_thread, items, of_type
+
+from ridethrough import (
+    CommitResolved,
+    CommitsLost,
+    CommitUnknown,
+    DeadlineExceeded,
+    PrimaryLost,
+    RetryExhausted,
+    Retrying,
+    deadline,
+)
+from ridethrough.lab import wait_until
+
+everywhere = pytest.mark.parametrize("front_end", APPS)
+in_frameworks = pytest.mark.parametrize("front_end", SQLALCHEMY | DJANGO)
+
+
+def insert(item):
+    return f"INSERT INTO orders (item) VALUES ('{item}') RETURNING id"
+
+
+def order(app, item, level="transactional"):
+    if level == "autocommit":
+        return app.autocommit(insert(item))[0][0]
+    return getattr(app, level)(lambda tx: tx.sql(insert(item)))[0][0]
+
+
+def order_at_every_level(app):
+    return {
+        level: in_thread(order, app, level, level) for level in ("transactional", "transaction", "autocommit")
+    }
+
+
+def assert_once_each(calls, primary):
+    told = sorted((call.result(), item) for item, call in calls.items())
+    assert primary.query("SELECT id, item FROM orders WHERE item <> 'before' ORDER BY id") == told
+
+
+def kill_backends(direct, condition="true"):
+    pids = backends(direct, condition)
+    assert direct.value("SELECT bool_or(pg_terminate_backend(pid, 5000)) FROM unnest(%s::int[]) pid", (pids,))
+
+
+@everywhere
+def test_lost_replies_and_requests(app, direct, relay):
+    told = []
+    for level in ("transactional", "transaction", "autocommit"):
+        arms = [
+            (relay.drop_reply_to, "COMMIT"),
+            (relay.drop_reply_to, "INSERT"),
+            (relay.drop_request, "INSERT"),
+        ]
+        for arm, statement in arms + [(relay.drop_request, "COMMIT")] * (level != "transaction"):
+            fault = arm(statement)
+            told.append((order(app, level, level), level))
+            assert fault.times_fired == 1
+    assert direct.query("SELECT id, item FROM orders ORDER BY id") == told
+
+
+@everywhere
+def test_a_query_that_writes_is_written_once(app, direct, relay):
+    told = []
+    for _ in range(2):  # the second time, it is known to write
+        for run in (app.autocommit, lambda sql: app.transaction(lambda tx: tx.sql(sql))):
+            fault = relay.drop_reply_to("SELECT ridethrough.mark")
+            with contextlib.suppress(app.error):  # where the driver sends COMMIT itself, that never went
+                told += run("SELECT place('tea')")
+            assert fault.times_fired == 1
+    assert direct.query("SELECT id FROM orders ORDER BY id") == told and len(told) >= 2
+
+
+@everywhere
+def test_reads_write_no_wal(app, direct):
+    order(app, "before")
+    for run in (app.autocommit, lambda sql: app.transactional(lambda tx: tx.sql(sql))):
+        before = direct.value("SELECT array_agg(s) FROM ridethrough.slot s")
+        assert run("SELECT pg_current_xact_id_if_assigned() FROM orders") == [(None,)]
+        assert direct.value("SELECT array_agg(s) FROM ridethrough.slot s") == before
+
+
+@everywhere
+def test_hooks_run_once_after_the_one_commit(app, direct, relay):
+    attempts, ran = [], []
+
+    def body(tx):
+        attempts.append(tx.sql(insert("tea")))
+        tx.on_commit(lambda number=len(attempts): ran.append((number, items(direct))))
+        with contextlib.suppress(KeyError), tx.savepoint():
+            tx.sql(insert("undone"))
+            tx.on_commit(lambda: ran.append("undone"))
+            raise KeyError
+        if len(attempts) == 1:
+            tx.sql("SELECT fail('40001')")
+
+    fault = relay.drop_reply_to("COMMIT")
+    app.transactional(body)
+    assert (fault.times_fired, ran) == (1, [(2, ["tea"])])
+
+
+@everywhere
+def test_a_backend_killed_in_mid_transaction(app, direct, events):
+    attempts = []
+
+    def body(tx):
+        attempts.append(tx.sql(insert("first")))
+        if len(attempts) == 1:
+            kill_backends(direct, "state = 'idle in transaction'")
+        tx.sql(insert("second"))
+        return tx.sql("SHOW transaction_isolation")
+
+    assert app.transactional(body, isolation="serializable") == [("serializable",)]
+    assert (items(direct), len(of_type(events, Retrying))) == (["first", "second"], 1)
+    assert app.transaction(lambda tx: tx.sql("SHOW transaction_isolation")) == [("read committed",)]
+
+
+@everywhere
+def test_a_real_deadlock_caught_in_a_savepoint(app, direct, events):
+    both_locked, waited = threading.Barrier(2), set()
+
+    def transfer(source, target):
+        def body(tx):
+            tx.sql(f"UPDATE accounts SET balance = balance - {source} WHERE id = {source}")
+            if source not in waited:
+                waited.add(source)
+                app.runner.pause(lambda: both_locked.wait(30))
+            with contextlib.suppress(app.error), tx.savepoint():
+                tx.sql(f"UPDATE accounts SET balance = balance + {source} WHERE id = {target}")
+
+        app.transactional(body)
+
+    for call in [in_thread(transfer, 1, 2), in_thread(transfer, 2, 1)]:
+        call.result()
+    assert "deadlock" in str(of_type(events, Retrying)[0].error)
+    assert direct.query("SELECT balance FROM accounts ORDER BY id") == [(101,), (99,)]
+
+
+@everywhere
+def test_nested_functions_do_not_multiply_retries(app):
+    calls = []
+
+    def inner(tx):
+        calls.append(None)
+        tx.sql("SELECT fail('40001')")
+
+    def outer(tx):
+        runner, app.runner = app.runner, Blocking()  # we are on the app's loop already
+        try:
+            app.transactional(inner)
+        finally:
+            app.runner = runner
+
+    with pytest.raises(RetryExhausted):
+        app.transactional(outer)
+    assert len(calls) == 6
+
+
+@everywhere
+def test_a_caught_error_is_never_reported_as_committed(app, direct):
+    def body(tx):
+        tx.sql(insert("tea"))
+        with contextlib.suppress(app.error):
+            tx.sql("SELECT fail('23505')")
+
+    for run in (app.transactional, app.transaction):
+        with pytest.raises(app.error, match="provoked"):
+            run(body)
+    assert items(direct) == []
+    order(app, "afterwards")
+
+
+@everywhere
+def test_an_unknown_commit_is_not_the_frameworks_error(open_app, url, direct, relay):
+    app, ran = open_app(url, policy=BRIEF), []
+
+    def body(tx):
+        tx.sql(insert("tea"))
+        tx.on_commit(lambda: ran.append("hook"))
+
+    for run in (app.transactional, app.transaction):
+        relay.drop_reply_to("COMMIT")
+        outage = relay.drop_request("SELECT ridethrough.seal", times=float("inf"))
+        with pytest.raises(CommitUnknown) as raised:
+            run(body)
+        outage.release()
+        assert app.resolve(raised.value.token) is True
+    order(app, "later")
+    assert (items(direct), ran) == (["tea", "tea", "later"], [])
+
+
+@everywhere
+def test_a_deadline_on_a_silent_network(app, direct, relay):
+    def body(tx):
+        tx.sql(insert("no"))
+        relay.silence()
+        tx.sql("SELECT 1")
+
+    order(app, "before")
+    with deadline(0.7), pytest.raises(DeadlineExceeded):
+        app.transactional(body)
+    relay.resume()
+    order(app, "after")
+    assert items(direct) == ["before", "after"]
+
+
+@everywhere
+def test_failover_with_a_commit_in_flight_then_the_old_primarys_return(open_app, cluster, events):
+    old, relay = cluster.primary, cluster.relay()
+    app = open_app(cluster.url_via(relay, *cluster.standbys))
+    order(app, "before")
+    fault = relay.hold_reply_to("COMMIT")
+    calls = {"in flight": in_thread(order, app, "in flight", "transaction")}
+    fault.wait()
+    old.kill()
+    relay.disconnect()
+    calls |= order_at_every_level(app)
+    wait_until(lambda: of_type(events, PrimaryLost))
+    assert_once_each(calls, cluster.promote())
+    assert [event.committed for event in of_type(events, CommitResolved)] == [True]
+
+    old.configure(synchronous_standby_names="")
+    old.start()
+    cluster.primary.restart()
+    order(app, "later", "autocommit")
+    assert (items(old), items(cluster.primary)[-1]) == (["before", "in flight"], "later")
+
+
+@everywhere
+def test_a_frozen_primary(open_app, cluster, events):
+    app = open_app(cluster.url)
+    order(app, "before")
+    cluster.primary.freeze()
+    calls = order_at_every_level(app)
+    wait_until(lambda: of_type(events, PrimaryLost))
+    assert_once_each(calls, cluster.promote())
+
+
+@everywhere
+def test_a_primary_made_read_only_is_left(open_app, cluster, events):
+    app = open_app(cluster.url)
+    order(app, "before")
+    cluster.primary.configure(default_transaction_read_only="on")
+    calls = order_at_every_level(app)
+    wait_until(lambda: of_type(events, PrimaryLost))
+    assert_once_each(calls, cluster.promote())
+
+
+@everywhere
+def test_lost_commits_are_counted(open_app, async_cluster, events):
+    app = open_app(async_cluster.url)
+    async_cluster.cut_replication()
+    for level in ("transactional", "transaction", "autocommit"):
+        order(app, "doomed", level)
+    async_cluster.fail_over()
+    order(app, "after")
+    assert [event.count for event in of_type(events, CommitsLost)] == [3]
+
+
+@everywhere
+def test_a_cancelled_wait_for_the_standby_is_doubt(open_app, cluster):
+    app = open_app(cluster.url)
+    order(app, "before")
+    cluster.cut_replication()
+    calls = {"tea": in_thread(order, app, "tea")}
+    (waiting,) = wait_until(lambda: backends(cluster.primary, "wait_event = 'SyncRep'"))
+    cluster.primary.query("SELECT pg_cancel_backend(%s)", (waiting,))
+    wait_until(
+        lambda: (
+            backends(cluster.primary, f"wait_event = 'SyncRep' AND pid <> {waiting}") or calls["tea"].done()
+        )
+    )
+    assert_once_each(calls, cluster.fail_over())
+
+
+@everywhere
+def test_through_pgbouncer(open_app, cluster, pg_bouncer, front_end):
+    relay = cluster.relay(pg_bouncer)
+    unnamed = {"connect_args": {"prepared_statement_cache_size": 0, "prepared_statement_name_func": str}}
+    app = open_app(cluster.url_via(relay), **{"engine_options": unnamed} if "asyncpg" in front_end else {})
+    fault = relay.drop_reply_to("COMMIT", times=8)
+    told = [(order(app, "tea"),) for _ in range(16)]
+    assert fault.times_fired == 8 and cluster.primary.query("SELECT id FROM orders ORDER BY id") == told
+
+
+@in_frameworks
+def test_without_the_decorator_half_a_transaction_is_never_rerun_or_saved(app, direct, relay):
+    def body(tx):
+        tx.sql(insert("first"))
+        with contextlib.suppress(app.error):
+            tx.sql("SELECT 'second'")
+        tx.sql(insert("third"))
+
+    for statement in ("SELECT 'second'", "COMMIT"):
+        fault = relay.drop_request(statement)
+        with pytest.raises((app.error, InvalidRequestError)):
+            app.transaction(body)
+        assert (fault.times_fired, items(direct)) == (1, [])
+    order(app, "afterwards", "transaction")
+
+
+@in_frameworks
+def test_without_the_decorator_errors_keep_the_frameworks_types(open_app, url, relay, front_end):
+    with pytest.raises(open_app(url).error, match="provoked"):
+        open_app(url).autocommit("SELECT fail('40001')")
+    if front_end != "django-pool":  # that waits for its own timeout, as it does unprotected
+        relay.target = 1
+        with pytest.raises((app := open_app(url, policy=BRIEF)).error, match="no primary"):
+            app.autocommit("SELECT 1")
+
+
+@in_frameworks
+def test_a_dead_idle_connection_is_unnoticed(app, direct, relay, events):
+    for level in ("transaction", "autocommit"):
+        order(app, "before", level)
+        relay.disconnect()
+        order(app, "after", level)
+    assert (items(direct), events) == (["before", "after"] * 2, [])
+
+
+@in_frameworks
+def test_a_replica_url(open_app, cluster):
+    cluster.wait_for_standbys()
+    app = open_app(cluster.url_via(*cluster.standbys) + "?target_session_attrs=standby")
+    for _ in range(2):
+        assert app.autocommit("SELECT pg_is_in_recovery()") == [(True,)]
+        assert app.transaction(lambda tx: tx.sql("SELECT count(*) FROM accounts")) == [(2,)]
+        cluster.standbys[0].restart()
