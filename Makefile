@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: drill test check bench soak
+.PHONY: drill test check bench compatibility soak
 
 drill: .venv/.drill
 	$(BIN)/ridethrough drill
@@ -18,6 +18,9 @@ check: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/recovery.py
+
+compatibility: .venv/.dev
+	$(BIN)/python compatibility/run.py $(ARGS)
 
 soak: .venv/.drill
 	$(BIN)/ridethrough soak $(ARGS)

@@ -151,7 +151,11 @@ def set_up_django():
     if not settings.configured:
         os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"  # the test helpers' threads each have an event loop
         settings.configure(
-            DATABASES={"default": {}}, INSTALLED_APPS=[], USE_TZ=True, ALLOWED_HOSTS=["*"], SECRET_KEY="x"
+            DATABASES={"default": {}},
+            INSTALLED_APPS=["shop"],
+            USE_TZ=True,
+            ALLOWED_HOSTS=["*"],
+            SECRET_KEY="x",
         )
         django.setup()
 

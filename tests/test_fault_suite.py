@@ -93,7 +93,8 @@ def test_hooks_run_once_after_the_one_commit(app, direct, relay):
 
     def body(tx):
         attempts.append(tx.sql(insert("tea")))
-        tx.on_commit(lambda number=len(attempts): ran.append((number, items(direct))))
+        number = len(attempts)
+        tx.on_commit(lambda: ran.append((number, items(direct))))
         with contextlib.suppress(KeyError), tx.savepoint():
             tx.sql(insert("undone"))
             tx.on_commit(lambda: ran.append("undone"))

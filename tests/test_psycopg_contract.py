@@ -40,3 +40,16 @@ def test_every_operation_goes_through_wait_before_it_sends(server):
             pass
         assert statuses == ["IDLE", "INTRANS", "IDLE", "INTRANS"]
         del connection.wait
+
+
+def test_a_cursor_can_be_filled_and_deallocation_heard(server):
+    with psycopg.connect(server.url, prepare_threshold=0) as connection:
+        cursor, heard = psycopg.ClientCursor(connection), []
+        query = private.start_cursor(cursor, "SELECT %s", (7,))
+        private.fill_cursor(cursor, connection.pgconn.exec_(query.query))
+        assert (cursor.fetchall(), private.last_sql(cursor)) == ([(7,)], b"SELECT 7")
+        private.on_deallocate_all(connection, lambda: heard.append(True))
+        connection.execute("SELECT 1")
+        connection.rollback()
+        private.forget_prepared(connection)
+        assert heard == [True]

@@ -133,8 +133,7 @@ def test_statements_that_cannot_run_in_a_transaction(db, direct, relay):
         db.execute("CALL twice('40P01')")
     assert items(direct) == ["saved"] * 2
 
-    first = relay.hold_reply_to("CALL")  # the try inside a transaction goes through
-    first._released.set()
+    relay.let_through("CALL")  # the try inside a transaction goes through
     fault = relay.drop_reply_to("CALL")
     with pytest.raises(CommitUnknown) as raised:
         db.execute("CALL twice('')")

@@ -234,8 +234,14 @@ class Protected(base.DatabaseWrapper):  # type: ignore[misc]
         if not self.is_guarded:
             super()._commit()
             return
+        transaction = self.guest.transaction
         try:
             with utils.debug_transaction(self, "COMMIT"), self.wrap_database_errors:
+                if transaction and transaction.doom and not transaction.has_work:
+                    # Its only statement failed, and the program caught that. Django code counts on silence.
+                    self.run_on_commit = []
+                    _step(self.guest.roll_back(self.connection.rollback))
+                    return
                 _step(self.guest.commit(self.connection.commit))
         except BaseException:
             self.run_on_commit = []  # Django clears them only after its own errors

@@ -27,7 +27,18 @@ _STATUS = {
 }
 
 
-class _Merged(DriverCall):
+class _Call(DriverCall):
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self._work = work
+
+    def deliver(self, result: object) -> None:
+        # A cursor gives up its rows when its connection is lost, as it may be at COMMIT.
+        if self._work.is_plain and (self.text.writes or self._work.cursor().connection.autocommit):
+            self._work.note_filled()
+
+
+class _Merged(_Call):
     """A statement with its values merged in, so that commands can be put in front of it."""
 
     def __init__(self, work: Work) -> None:
@@ -52,10 +63,10 @@ class Psycopg2Link(ScriptLink):
         return Status.LOST if self.connection.closed else _STATUS[self.connection.get_transaction_status()]
 
     def bind(self, work: Work, with_commands: bool) -> GuestStatement:
-        return _Merged(work) if with_commands and work.is_plain and work.sql else DriverCall(work)
+        return _Merged(work) if with_commands and work.is_plain and work.sql else _Call(work)
 
     def sent_sql(self, work: Work) -> bytes:
-        return bytes(work.cursor().mogrify(work.sql, work.params))
+        return bytes(extensions.cursor(self.connection).mogrify(work.sql, work.params))
 
     async def _call(self, before: Sequence[Command], call: DriverCall) -> Exception | None:
         if not isinstance(call, _Merged) or not before:

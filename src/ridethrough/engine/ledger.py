@@ -54,10 +54,9 @@ class Ledger:
             return book
         return None
 
-    def book_as_it_is(self, line: Line) -> Book:
-        """For a transaction that has begun already, in which no chore can run."""
+    def book_for(self, line: Line) -> Book | None:
         book = self._book
-        return book if book and book.server == line.server else Book(line.server, self._now())
+        return book if book and book.server == line.server else None
 
     async def open(self, line: Line) -> Book:
         await self._evict(line)

@@ -16,6 +16,8 @@ from ridethrough.lab.processes import free_port, release_port, wait_until
 Match = str | re.Pattern[str]
 """The words that a statement starts with, in any case, or a pattern to search its text for."""
 
+_BODY = re.compile(r"(\$[a-z]*\$).*?\1", re.DOTALL)
+"""A function's body, whose statements are not being run."""
 _ENCRYPTION_REQUESTS = {(8).to_bytes(4) + code.to_bytes(4) for code in (80877103, 80877104)}
 
 
@@ -78,6 +80,12 @@ class Relay:
     def hold_request(self, statement: Match, times: float = 1, disconnect: bool = False) -> Fault:
         """The statement waits for `release()`. With `disconnect`, only the client's side closes meanwhile."""
         return self._arm(statement, "request", "strand" if disconnect else "hold", times)
+
+    def let_through(self, statement: Match, times: float = 1) -> Fault:
+        """Spare these from faults that are armed later, so that one can be placed at a later occurrence."""
+        fault = self.hold_reply_to(statement, times)
+        fault._released.set()
+        return fault
 
     def silence(self, new_connections: bool = True) -> None:
         """Stop forwarding, and close nothing. With `new_connections=False`, later connections work."""
@@ -171,7 +179,9 @@ class _Session:
             self._server.sendall(greeting)
             _start(self._forward_replies)
             for messages in self._messages(self._client):
-                fault = self._relay._take_fault([text for each in messages if (text := self._runs(each))])
+                fault = self._relay._take_fault(
+                    [_BODY.sub("", text) for each in messages if (text := self._runs(each))]
+                )
                 if fault and fault.side == "request":
                     self._fire(fault)
                 self._reply_fault = fault if fault and fault.side == "reply" else self._reply_fault

@@ -183,7 +183,11 @@ async def _run(
             actual = _connection_of(scope.handle).exec_driver_sql("SHOW transaction_isolation").scalar_one()
             require_same_isolation(options.isolation, actual)
         with _sync(scope.handle).begin_nested(), opener.open(scope.handle) as handle:
-            return call(handle)
+            entered = nesting.enter(protection, scope._replace(handle=handle))
+            try:
+                return call(handle)
+            finally:
+                nesting.leave(entered)
 
     hooks: list[Hook] = []
 

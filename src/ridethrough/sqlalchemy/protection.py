@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -10,14 +10,12 @@ from sqlalchemy import URL, Engine, event, exc
 from sqlalchemy.orm import Session, scoped_session
 
 from ridethrough.coroutines import drive
-from ridethrough.dialects.postgresql.text import read_text
 from ridethrough.drivers.guests import guest_client
 from ridethrough.drivers.psycopg.address import parse_address
 from ridethrough.engine import settle
 from ridethrough.engine.call import run_hooks
-from ridethrough.engine.guests.guest import Guest
 from ridethrough.engine.guests.lease import connect, is_fit
-from ridethrough.engine.guests.unit import Unit, in_the_drivers_terms
+from ridethrough.engine.guests.unit import in_the_drivers_terms
 from ridethrough.engine.options import check_callback
 from ridethrough.engine.reporter import OnEvent
 from ridethrough.engine.transaction import Hook
@@ -25,19 +23,15 @@ from ridethrough.errors import Error, InvalidValue, RetryExhausted, UsageError
 from ridethrough.policy import RetryPolicy, checked_policy, default_policy
 from ridethrough.sqlalchemy import private
 from ridethrough.sqlalchemy.dialler import Dialler, pool_record
+from ridethrough.sqlalchemy.seat import KEY, Seat, seat_of
+from ridethrough.sqlalchemy.work import Work
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
 E = TypeVar("E", Engine, "AsyncEngine")
 
-_KEY = "ridethrough"
 _DRIVERS = ("psycopg", "psycopg2", "asyncpg")
-_CHARACTERISTICS = {
-    "psycopg": ("autocommit", "isolation_level", "read_only", "deferrable"),
-    "psycopg2": ("isolation_level", "readonly", "deferrable", "autocommit"),
-    "asyncpg": ("isolation_level", "readonly", "deferrable"),
-}
 
 
 def protect(
@@ -54,9 +48,9 @@ def protect(
         raise InvalidValue(f"protect takes an Engine or an AsyncEngine, not {type(engine).__name__}.")
     dialect = sync_engine.dialect
     if dialect.name != "postgresql" or dialect.driver not in _DRIVERS:
-        raise InvalidValue(f"{dialect.name}+{dialect.driver} is not supported. Use one of {_DRIVERS}.")
+        raise InvalidValue(f"protect takes PostgreSQL on one of {_DRIVERS}, not {engine.url.drivername}.")
     check_callback("on_event", on_event, may_be_async=False)
-    if hasattr(dialect, _KEY):
+    if hasattr(dialect, KEY):
         if policy or on_event or target_session_attrs or not ledger:
             raise UsageError("This engine is protected already. Give its options to the first protect().")
         return engine
@@ -83,7 +77,7 @@ def url(address: str, driver: str = "psycopg") -> URL:
 
 
 def on_commit(session_or_connection: Any, callback: Hook) -> None:
-    """Call this once, after the transaction commits. If it raises, that is logged and nothing else changes."""
+    """Call this once, after the transaction commits. If it raises, that is only logged."""
     target = session_or_connection
     if isinstance(target, scoped_session):
         target = target()
@@ -103,7 +97,7 @@ def _hooks_of_session(session: Session) -> list[Hook]:
         return require_seat(session.connection()).hooks
     except exc.MissingGreenlet as error:
         raise UsageError(
-            "Run a statement first, or `await session.connection()`, and then call on_commit."
+            "Call on_commit after a statement, or after `await session.connection()`."
         ) from error
 
 
@@ -124,17 +118,10 @@ def stats(engine: "Engine | AsyncEngine") -> dict[str, int]:
 
 
 def protection_of(engine: Any) -> "Protection":
-    if (protection := getattr(engine.dialect, _KEY, None)) is None:
+    if (protection := getattr(engine.dialect, KEY, None)) is None:
         raise UsageError("This engine is not protected. Call ridethrough.sqlalchemy.protect(engine) first.")
     result: Protection = protection
     return result
-
-
-def seat_of(fairy: Any) -> "Seat | None":
-    """None while SQLAlchemy is still setting the connection up, or once it has been detached."""
-    record = private.record_of(fairy)
-    seat: Seat | None = record.record_info.get(_KEY) if record else None
-    return seat if seat and seat.is_ready else None
 
 
 def require_seat(connection: Any) -> "Seat":
@@ -144,92 +131,16 @@ def require_seat(connection: Any) -> "Seat":
     return seat
 
 
-class Seat:
-    """One place in SQLAlchemy's pool, whichever connection is in it."""
-
-    def __init__(self, protection: "Protection") -> None:
-        self.guest = Guest(
-            protection.client, protection.policy, partial(Seat._reconnect, weakref.proxy(self))
-        )
-        self.is_ready = False
-        self.fairy: Callable[[], Any] = lambda: None
-        self.hooks: list[Hook] = []
-        self.hooks_at: dict[str, int] = {}
-        self.committed_hooks: list[Hook] | None = None
-        """Set by @transactional, which runs them once its session has closed."""
-        self._holding = ExitStack()
-        self._protection = protection
-
-    def hold(self, unit: Unit, committed_hooks: list[Hook]) -> None:
-        """Until the connection goes back to the pool, where another thread may take it at once."""
-        self._holding.enter_context(unit.on(self.guest))
-        self.committed_hooks = committed_hooks
-
-    def let_go_of(self, unit: Unit | None) -> None:
-        if self.guest.unit is not unit:
-            return
-        self._holding.close()
-        self.committed_hooks = None
-
-    def _reconnect(self) -> None:
-        fairy = self.fairy()
-        old = fairy.dbapi_connection
-        kept = {name: getattr(old, name) for name in _CHARACTERISTICS[self._protection.driver]}
-
-        def characteristics(new: Any) -> None:
-            for name, value in kept.items():
-                if getattr(new, name) != value:
-                    setter = getattr(new, f"set_{name}", None) if self._protection.sets_by_call else None
-                    setter(value) if setter else setattr(new, name, value)
-
-        guest = self.guest
-        settings = guest.lease.settings
-        try:
-            private.replace_connection(fairy, characteristics)
-        finally:
-            guest.lease.settings, self.is_ready = settings, True
-
-
-class _Work:
-    def __init__(self, context: Any, run: Callable[..., None], sql: str, params: Any, is_plain: bool) -> None:
-        self.sql, self.params = sql, params
-        self.template = sql.encode(errors="replace")
-        self.text = read_text(self.template)
-        self.is_plain = is_plain and not private.is_server_side(context)
-        self._context, self._run = context, run
-        self._fairy = private.fairy_of(context)
-        self._connection = self._fairy.dbapi_connection
-
-    def _adapted_cursor(self) -> Any:
-        context = self._context
-        if self._fairy.dbapi_connection is not self._connection:
-            self._connection = self._fairy.dbapi_connection
-            context.cursor = context.create_cursor()
-        return context.cursor
-
-    def cursor(self) -> Any:
-        cursor = self._adapted_cursor()
-        return private.inner_cursor(cursor) if self._context.dialect.is_async else cursor
-
-    def run(self) -> None:
-        self._run(self._adapted_cursor())
-
-    def note_filled(self) -> None:
-        if self._context.dialect.is_async and (inner := self.cursor()).description is not None:
-            private.buffer_rows(self._context.cursor, drive(inner.fetchall()))
-
-
 class Protection:
     def __init__(self, engine: Engine, dialler: Dialler, policy: RetryPolicy | None, **options: Any) -> None:
         dialect: Any = engine.dialect
         self.policy = policy
-        self.driver: str = dialect.driver
+        self._dialect = dialect
         self.is_async: bool = dialect.is_async
-        self.sets_by_call = self.is_async and self.driver == "psycopg"
         self.client = guest_client(dialler.address, dialler.dial, dialler.probe, dialler.runtime, **options)
         self._dialler = dialler
         self._operational_error = dialect.loaded_dbapi.OperationalError
-        setattr(dialect, _KEY, self)
+        setattr(dialect, KEY, self)
 
         private.replace_creator(engine, self._create)
         private.follow_replaced_cursors(dialect)
@@ -288,8 +199,8 @@ class Protection:
         finally:
             pool_record.reset(reset)
         if connection_record is not None:
-            seat = connection_record.record_info.get(_KEY) or connection_record.record_info.setdefault(
-                _KEY, Seat(self)
+            seat = connection_record.record_info.get(KEY) or connection_record.record_info.setdefault(
+                KEY, Seat(self.client, self.policy, self._dialect)
             )
             seat.is_ready = False
             seat.guest.lease.settings = {}
@@ -297,23 +208,23 @@ class Protection:
         return line.link.dbapi_connection
 
     def _on_checkout(self, dbapi_connection: Any, record: Any, fairy: Any) -> None:
-        seat = record.record_info.get(_KEY)
+        seat = record.record_info.get(KEY)
         if seat is None or (seat.is_ready and not is_fit(self.client, seat.guest.lease.line)):
             raise exc.DisconnectionError("the connection is dead, or leads to a former primary")
         seat.is_ready, seat.fairy = True, weakref.ref(fairy)
 
     def _on_checkin(self, dbapi_connection: Any, record: Any) -> None:
-        if seat := record.record_info.get(_KEY):
+        if seat := record.record_info.get(KEY):
             seat.let_go_of(seat.guest.unit)
             seat.guest.forget_state()
             seat.hooks, seat.hooks_at = [], {}
 
     def _on_reset(self, dbapi_connection: Any, record: Any, state: Any) -> None:
-        if record is not None and (seat := record.record_info.get(_KEY)) and seat.guest.is_dead:
+        if record is not None and (seat := record.record_info.get(KEY)) and seat.guest.is_dead:
             record.invalidate()
 
     def _on_close(self, dbapi_connection: Any, record: Any) -> None:
-        if seat := record.record_info.get(_KEY):
+        if seat := record.record_info.get(KEY):
             seat.guest.leave()
 
     def _on_error(self, context: Any) -> None:
@@ -346,7 +257,7 @@ class Protection:
         if context is None or (seat := seat_of(private.fairy_of(context))) is None:
             run(cursor)
         else:
-            self._step(seat.guest.execute(_Work(context, run, *statement)))
+            self._step(seat.guest.execute(Work(context, run, *statement)))
 
     def _do_execute(self, own: Any, cursor: Any, sql: str, params: Any, context: Any = None) -> None:
         self._execute(cursor, context, lambda cursor: own(cursor, sql, params, context), sql, params, True)
@@ -410,4 +321,4 @@ class Protection:
 
     def _get_schema_names(self, own: Any, *args: Any, **kwargs: Any) -> list[str]:
         """Without the ledger's, which Alembic would propose to drop."""
-        return [name for name in own(*args, **kwargs) if name != _KEY]
+        return [name for name in own(*args, **kwargs) if name != KEY]

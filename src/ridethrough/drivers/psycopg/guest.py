@@ -31,6 +31,8 @@ class _CursorStatement:
         )
         self.template, self.text = work.template, work.text
         merges_values = isinstance(cursor, psycopg.ClientCursor | psycopg.AsyncClientCursor)
+        if merges_values:
+            self.params = None
         self.recurs = not merges_values and cursor.connection.prepare_threshold is not None
 
     def deliver(self, result: Any) -> None:

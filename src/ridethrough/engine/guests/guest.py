@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from ridethrough.dialects.base import Fault, Text
 from ridethrough.engine.call import Call
-from ridethrough.engine.client import Client
+from ridethrough.engine.client import Client, Lease
 from ridethrough.engine.commit import commit, execute_alone
 from ridethrough.engine.guests.lease import GuestLease
 from ridethrough.engine.guests.ports import GuestLink, Work
@@ -14,6 +14,7 @@ from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Status
 from ridethrough.engine.settle import unknown
+from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Phase, Transaction
 from ridethrough.errors import CommitUnknown, Error
 from ridethrough.policy import Budget, RetryPolicy, default_policy
@@ -33,12 +34,14 @@ class GuestTransaction(Transaction):
         super().__init__(*args)
         self.line.application = self.line.link.application_name().removesuffix(self.slot.tag)
         self.settings: list[bytes] = []
+        self.has_work = False
+        """Some statement in it has succeeded."""
         if unit := current_unit():
             unit.transactions.append(self)
 
     def adopt(self) -> None:
         """The driver began this transaction, out of our sight."""
-        self.phase, self.sent = Phase.OPEN, True
+        self.phase, self.sent, self.has_work = Phase.OPEN, True, True
         self.label()
 
     def label(self, prefix: str = "") -> None:
@@ -77,6 +80,7 @@ class GuestTransaction(Transaction):
             ):
                 self.note_refused_mark(error)
             raise
+        self.has_work = True
         statement.deliver(result)
         if self.doom and not (strict and self.needs_rerun(self.doom)):
             self.doom = None  # that was a rollback to a savepoint
@@ -210,10 +214,18 @@ class Guest:
         if status is Status.LOST or line.is_lost:  # work that we did not see may have gone with it
             self._failure = line.lost_error()
             raise self._failure
-        book = self.client.ledger.book_as_it_is(line)
+        book = self.client.ledger.book_for(line) or await self._open_ledger_elsewhere()
         self.transaction = GuestTransaction(self.lease, line, book, self._budget().policy, options)
         self.transaction.adopt()
         return self.transaction
+
+    async def _open_ledger_elsewhere(self) -> Book:
+        """No chore can run on a line that is in a transaction."""
+        lease = Lease(self.client)
+        try:
+            return (await lease.ready(self._budget()))[1]
+        finally:
+            lease.release()
 
     def _options(self, line: Line) -> Options | None:
         options = link_of(line).mode()

@@ -24,7 +24,7 @@ class Work(Protocol):
         """Run it as the framework would have."""
 
     def note_filled(self) -> None:
-        """The link has put a result into the cursor."""
+        """The cursor has its result: take its rows now, if they could not be read later."""
 
 
 class GuestStatement(Statement, Protocol):

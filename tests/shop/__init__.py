@@ -1,0 +1,1 @@
+"""The Django app that the tests' models belong to."""
