@@ -17,7 +17,8 @@ check: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
-	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/frameworks.py $(ARGS)
+	$(BIN)/python benchmarks/recovery.py $(ARGS)
 
 compatibility: .venv/.dev
 	$(BIN)/python compatibility/run.py $(ARGS)

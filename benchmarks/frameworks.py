@@ -4,22 +4,16 @@ import asyncio
 import random
 import sys
 
-import django
 import sqlalchemy as sa
-from django.conf import settings
 from django.db import connections, models, transaction
-from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
-from support import distant, race, repeat, repeat_async, report
+from support import SETTINGS, distant, django_connection, race, repeat, repeat_async, report
 from throughput import TABLES
 
 import ridethrough.django
 from ridethrough.lab import Cluster
 from ridethrough.sqlalchemy import protect, transactional
-
-settings.configure(DATABASES={"default": {}}, USE_TZ=True)
-django.setup()
 
 
 class Base(orm.DeclarativeBase):
@@ -117,19 +111,16 @@ def with_sqlalchemy(url, driver, is_async):
 
 
 def with_django(url):
-    parts = conninfo_to_dict(url)
-    server = {key.upper(): parts[key] for key in ("user", "password", "host", "port")} | {"NAME": "postgres"}
-    aliases = {}
-    for key, engine in {"ours": "ridethrough.django", "unprotected": "django.db.backends"}.items():
-        alias = aliases[key] = f"{key} {url}"
-        database = server | {"ENGINE": f"{engine}.postgresql"}
-        connections.settings[alias] = connections.configure_settings({"default": database})["default"]
+    aliases = {
+        "ours": django_connection(url).alias,
+        "unprotected": django_connection(url, "django.db.backends").alias,
+    }
 
     def create(alias):
         return lambda: DjangoOrder.objects.using(alias).create(item="tea")
 
     def decorated(alias):
-        decorate = ridethrough.django.transactional if alias.startswith("ours") else transaction.atomic
+        decorate = ridethrough.django.transactional if alias.startswith("ridethrough") else transaction.atomic
         return decorate(using=alias)(create(alias))
 
     works = {
@@ -150,7 +141,7 @@ def with_django(url):
 
 
 def main():
-    with Cluster(standbys=0) as cluster, distant(cluster, 0.001) as far:
+    with Cluster(standbys=0, settings=SETTINGS) as cluster, distant(cluster, 0.001) as far:
         cluster.primary.query(TABLES)
         for place, url in (("loopback", cluster.url), ("1 ms", far)):
             interfaces = {

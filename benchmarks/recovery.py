@@ -10,9 +10,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import sqlalchemy as sa
+from support import django_connection
+
 from ridethrough import AsyncDatabase, Database
 from ridethrough.drill.checkouts import TABLE, retry_loop, with_ridethrough
 from ridethrough.lab import Cluster
+from ridethrough.sqlalchemy import protect, transactional
+from ridethrough.sqlalchemy import url as url_for
 
 CALLERS, RUNS = 4, 5
 
@@ -28,6 +33,23 @@ def with_asyncio(url):
     yield lambda *order: wait(db.execute("INSERT INTO orders (client, number) VALUES (%s, %s)", order))
     wait(db.close())
     loop.call_soon_threadsafe(loop.stop)
+
+
+@contextmanager
+def with_sqlalchemy(url):
+    engine = protect(sa.create_engine(url_for(url)))
+    insert = "INSERT INTO orders (client, number) VALUES (%s, %s)"
+    yield transactional(engine)(lambda connection, *order: connection.exec_driver_sql(insert, order))
+    engine.dispose()
+
+
+@contextmanager
+def with_django(url):
+    def place_order(*order):
+        django_connection(url).cursor().execute("INSERT INTO orders (client, number) VALUES (%s, %s)", order)
+        django_connection(url).close()
+
+    yield place_order
 
 
 def recover(checkout, fault):
@@ -62,6 +84,8 @@ def first_connection_past_a_mute_host():
 ROWS = {
     "killed, blocking": lambda: recover(with_ridethrough, "kill"),
     "killed, asyncio": lambda: recover(with_asyncio, "kill"),
+    "killed, SQLAlchemy": lambda: recover(with_sqlalchemy, "kill"),
+    "killed, Django": lambda: recover(with_django, "kill"),
     "killed, psycopg_pool with a retry loop": lambda: recover(retry_loop, "kill"),
     "frozen, blocking": lambda: recover(with_ridethrough, "freeze"),
     "frozen, asyncio": lambda: recover(with_asyncio, "freeze"),

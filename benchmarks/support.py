@@ -1,11 +1,24 @@
 """What the benchmarks share: a distant server, and rounds that alternate between contenders."""
 
+import gc
 import multiprocessing
+import os
 import statistics
 import time
 from contextlib import contextmanager
 
+import django
+from django.conf import settings
+from django.db import connections
+from psycopg.conninfo import conninfo_to_dict
+
 from ridethrough.lab import Relay
+
+settings.configure(DATABASES={"default": {}}, USE_TZ=True)
+django.setup()
+
+SETTINGS = {"fsync": os.environ.get("FSYNC", "off")}
+"""Off shows the client's cost at its worst. FSYNC=on is how servers are run."""
 
 
 def _serve(target, latency, pipe):
@@ -41,6 +54,7 @@ def race(contenders, rounds=9, seconds=0.15):
     rates = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
+            gc.collect()  # or a full collection would fall on whoever's turn it is
             began = time.perf_counter()
             work(sizes[name])
             rates[name].append(sizes[name] / (time.perf_counter() - began))
@@ -71,3 +85,12 @@ def repeat_async(runner, call):
             await call()
 
     return lambda times: runner.run(work(times))
+
+
+def django_connection(url, engine="ridethrough.django"):
+    """This thread's connection, for an alias that is made on first use."""
+    if (alias := f"{engine} {url}") not in connections.settings:
+        server = {key.upper(): value for key, value in conninfo_to_dict(url).items() if key != "dbname"}
+        database = server | {"NAME": "postgres", "ENGINE": f"{engine}.postgresql"}
+        connections.settings[alias] = connections.configure_settings({"default": database})["default"]
+    return connections[alias]

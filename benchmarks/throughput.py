@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
-from support import distant, race, repeat, repeat_async, report
+from support import SETTINGS, distant, race, repeat, repeat_async, report
 
 from ridethrough import AsyncDatabase, Database
 from ridethrough.lab import Cluster
@@ -104,7 +104,7 @@ def main():
         "asyncio": with_asyncio,
         "32 threads": lambda *args: blocking(*args, 32),
     }
-    with Cluster(standbys=0) as cluster, distant(cluster, 0.001) as far:
+    with Cluster(standbys=0, settings=SETTINGS) as cluster, distant(cluster, 0.001) as far:
         cluster.primary.query(TABLES)
         for place, url in (("loopback", cluster.url), ("1 ms", far)):
             for interface, run in interfaces.items():

@@ -238,7 +238,7 @@ def test_work_on_the_drivers_cursor_is_settled_too(app, relay, direct, then_ours
             if then_ours:
                 connection.execute(text("SELECT 1"))
 
-    relay.let_through("SAVEPOINT")  # the first COMMIT is stopped by the read guard
+    relay.let_through("SAVEPOINT ridethrough")  # the read guard stops the first COMMIT
     fault = relay.drop_reply_to("COMMIT")
     connected(app, body)
     assert fault.times_fired == 1 and items(direct) == ["raw"]

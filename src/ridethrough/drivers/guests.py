@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CHECK_EVERY = 0.02
+_PLACEHOLDER = re.compile(r"\$(\d)")
 
 
 def guest_client(address: "Address", dial: Dial, probe: Dial, runtime: Runtime, **options: Any) -> Client:
@@ -100,9 +101,10 @@ class GuestLinkBase:
         return Status.LOST if self._tether.is_cut else self.driver_status()
 
     async def exchange(self, steps: Sequence[Any]) -> Reply:
-        position = next((n for n, step in enumerate(steps) if isinstance(step, DriverCall)), None)
-        if position is None:
+        calls = [n for n, step in enumerate(steps) if isinstance(step, DriverCall)]
+        if not calls:
             return await self._send_steps(steps)
+        position = calls[0]
         before, call, after = [*steps[:position]], steps[position], [*steps[position + 1 :]]
         # Steps outside BEGIN and COMMIT must form one transaction.
         is_lone = bool(after) and not before and self.status() is Status.IDLE
@@ -165,7 +167,7 @@ def script(commands: Sequence[Command]) -> str:
     def inline(command: Command) -> str:
         quoted = ["'" + value.decode().replace("'", "''") + "'" for value in command.params]
         sql = command.sql.decode()
-        return re.sub(r"\$(\d)", lambda number: quoted[int(number[1]) - 1], sql) if quoted else sql
+        return _PLACEHOLDER.sub(lambda number: quoted[int(number[1]) - 1], sql) if quoted else sql
 
     return ";\n".join(map(inline, commands))
 

@@ -15,13 +15,16 @@ from ridethrough.runtime.base import READ, WRITE
 _POLL_EVENTS = {READ: select.POLLIN, WRITE: select.POLLOUT, READ | WRITE: select.POLLIN | select.POLLOUT}
 
 
+_READY = {select.POLLIN: READ, select.POLLOUT: WRITE}
+
+
 def poll(fd: int, events: int, seconds: float | None) -> int:
     poller = select.poll()
     poller.register(fd, _POLL_EVENTS[events])
     if not (found := poller.poll(None if seconds is None else seconds * 1000)):
         return 0
     # An error or a hang-up counts as ready, so that the driver finds it.
-    return {select.POLLIN: READ, select.POLLOUT: WRITE}.get(found[0][1], events)
+    return _READY.get(found[0][1], events)
 
 
 class _Signal:

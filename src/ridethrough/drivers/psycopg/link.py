@@ -36,7 +36,10 @@ STATUS: dict[int, Status] = {
 }
 _SUCCEEDED = {pq.ExecStatus.COMMAND_OK, pq.ExecStatus.TUPLES_OK, pq.ExecStatus.EMPTY_QUERY}
 _COPYING = {pq.ExecStatus.COPY_IN, pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH}
-_SYNC, _ERROR = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
+# Plain ints: looking up an enum's member costs as much as a call, and these are on every statement's path.
+_SYNC, _ERROR = int(pq.ExecStatus.PIPELINE_SYNC), int(pq.ExecStatus.FATAL_ERROR)
+_ACTIVE, _IDLE = int(pq.TransactionStatus.ACTIVE), int(pq.TransactionStatus.IDLE)
+_BAD = int(pq.ConnStatus.BAD)
 
 
 class PsycopgLink:
@@ -76,7 +79,7 @@ class PsycopgLink:
         try:
             if self._tether.is_cut:
                 raise self.lost_error()
-            if pgconn.pipeline_status or pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
+            if pgconn.pipeline_status or pgconn.transaction_status == _ACTIVE:
                 raise UsageError("Finish the driver's COPY, stream or pipeline before the next statement.")
             if len(steps) == 1 and not isinstance(steps[0], Command) and steps[0].text.is_script:
                 error = await self._run_script(steps[0], results)
@@ -103,7 +106,7 @@ class PsycopgLink:
         # For each result to come: None for a step's own, or what to record when a preparation succeeds.
         expected: list[Any] = []
         unsent = None
-        clears = prepared.needs_clearing and pgconn.transaction_status == pq.TransactionStatus.IDLE
+        clears = prepared.needs_clearing and pgconn.transaction_status == _IDLE
         pgconn.enter_pipeline_mode()
         if clears and len(steps) > 1:  # a lone step may be one that cannot share a transaction
             pgconn.send_query_params(b"DEALLOCATE ALL", None)
@@ -114,7 +117,7 @@ class PsycopgLink:
             for step in steps:
                 self._send(step, expected)
         except psycopg.OperationalError as error:
-            if pgconn.status == pq.ConnStatus.BAD:
+            if pgconn.status == _BAD:
                 raise
             unsent = error  # libpq refused it, as with too many parameters
             diagnose(unsent, None)
@@ -152,7 +155,7 @@ class PsycopgLink:
                     await self._wait(READ)
                     pgconn.consume_input()
                 if (result := pgconn.get_result()) is None:
-                    if pgconn.status == pq.ConnStatus.BAD:
+                    if pgconn.status == _BAD:
                         raise self.lost_error()
                     if expected is None:
                         break
@@ -229,8 +232,10 @@ class PsycopgLink:
             raise
 
     def row(self, result: PGresult) -> Row:
-        values = (result.get_value(0, column) for column in range(result.nfields))
-        return [None if value is None else value.decode() for value in values]
+        get = result.get_value
+        return [
+            None if (value := get(0, column)) is None else value.decode() for column in range(result.nfields)
+        ]
 
     def status(self) -> Status:
         return Status.LOST if self._tether.is_cut else STATUS[self._pgconn.transaction_status]
@@ -248,7 +253,7 @@ class PsycopgLink:
         return self._tether.has_input()
 
     def is_starved(self) -> bool:
-        return self._pgconn.transaction_status == pq.TransactionStatus.ACTIVE and not self._tether.has_input()
+        return self._pgconn.transaction_status == _ACTIVE and not self._tether.has_input()
 
     def cut(self) -> None:
         self._prepare_cancel()
@@ -267,7 +272,7 @@ class PsycopgLink:
 
     def _prepare_cancel(self) -> PGcancelConn | None:
         """Made while the connection still stands: libpq forgets the key when it notices the cut."""
-        if not self._tether.is_cut and self._pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
+        if not self._tether.is_cut and self._pgconn.transaction_status == _ACTIVE:
             with contextlib.suppress(psycopg.Error):  # libpq before 17; the backend is evicted later instead
                 self._cancel_request = self._pgconn.cancel_conn()
         return self._cancel_request
@@ -280,7 +285,7 @@ def _refuse_wait(*args: object, **kwargs: object) -> NoReturn:
 
 
 def _socket_of(pgconn: PGconn) -> int | None:
-    return None if pgconn.status == pq.ConnStatus.BAD else pgconn.socket
+    return None if pgconn.status == _BAD else pgconn.socket
 
 
 def _note_replication_warning(warnings: list[None], notice: psycopg.errors.Diagnostic) -> None:

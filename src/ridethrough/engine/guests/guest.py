@@ -154,6 +154,12 @@ class Guest:
     async def roll_back(self, driver_rollback: Callable[[], None] | None) -> None:
         """This never fails for a lost connection, which has rolled back."""
         line, transaction = self.lease.line, self.transaction
+        if (
+            line
+            and not (transaction or self.unmanaged or self._failure)
+            and line.link.status() is Status.IDLE
+        ):
+            return  # a pool rolls back once more on every return
         try:
             if driver_rollback and line and not line.is_lost:
                 await line.watch(_awaitable(driver_rollback))
