@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: drill test check bench compatibility soak
+.PHONY: drill test check bench bookstore compatibility soak
 
 drill: .venv/.drill
 	$(BIN)/ridethrough drill
@@ -18,10 +18,14 @@ check: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/frameworks.py $(ARGS)
+	$(BIN)/python benchmarks/bulk.py $(ARGS)
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
 
 compatibility: .venv/.dev
 	$(BIN)/python compatibility/run.py $(ARGS)
+
+bookstore: .venv/.dev
+	$(BIN)/python examples/bookstore/run.py $(ARGS)
 
 soak: .venv/.drill
 	$(BIN)/ridethrough soak $(ARGS)

@@ -43,14 +43,14 @@ def distant(cluster, latency):
         process.join()
 
 
-def race(contenders, rounds=9, seconds=0.15):
+def race(contenders, rounds=9, seconds=0.15, warm_ups=12):
     """Each contender is a function that does its work n times. Returns calls a second in each round."""
     sizes = {}
     for name, work in contenders.items():
-        work(12)  # connects, and gets statements prepared
+        work(warm_ups)  # connects, and gets statements prepared
         began = time.perf_counter()
-        work(3)
-        sizes[name] = max(1, int(3 * seconds / (time.perf_counter() - began)))
+        work(trials := max(1, warm_ups // 4))
+        sizes[name] = max(1, int(trials * seconds / (time.perf_counter() - began)))
     rates = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
@@ -68,7 +68,7 @@ def report(title, rates):
         f"{statistics.median(a / b for a, b in zip(ours, theirs, strict=True)):.2f}x {name}"
         for name, theirs in peers
     ]
-    print(f"{title:<52}{statistics.median(ours):>8,.0f}/s  {', '.join(ratios)}", flush=True)
+    print(f"{title:<52}{statistics.median(ours):>9,.1f}/s  {', '.join(ratios)}", flush=True)
 
 
 def repeat(call):

@@ -25,6 +25,13 @@ import ridethrough.django
 import ridethrough.sqlalchemy as rts
 
 
+def like(body, adapter):
+    """Give the adapter the name and the return type that keys go by."""
+    adapter.__qualname__ = body.__qualname__
+    adapter.__annotations__ = body.__annotations__
+    return adapter
+
+
 class Blocking:
     def call(self, function, *args):
         return function(*args)
@@ -66,15 +73,24 @@ class NativeApp:
             else ridethrough.Database(url, **options)
         )
 
-    def transactional(self, body, **options):
-        def run(tx):
+    def _adapt(self, body):
+        def run(tx, *args):
             def sql(text):
                 has_rows = text.startswith(("SELECT", "SHOW")) or "RETURNING" in text
                 return tx.fetch_all(text) if has_rows else tx.execute(text)
 
-            return body(SimpleNamespace(sql=sql, on_commit=tx.on_commit, savepoint=tx.savepoint))
+            return body(SimpleNamespace(sql=sql, on_commit=tx.on_commit, savepoint=tx.savepoint), *args)
 
-        return self.runner.call(lambda: self.db.run(run, **options))
+        return like(body, run)
+
+    def transactional(self, body, **options):
+        return self.runner.call(lambda: self.db.run(self._adapt(body), **options))
+
+    def keyed(self, key, body, *args, **options):
+        return self.runner.call(lambda: self.db.run(self._adapt(body), *args, key=key, **options))
+
+    def run_batch(self, body, *args, **options):
+        return self.runner.call(lambda: self.db.run_batch(self._adapt(body), *args, **options))
 
     transaction = transactional
 
@@ -115,6 +131,24 @@ class SqlalchemyApp:
 
     def transactional(self, body, **options):
         return self.with_session(lambda session: body(self._handle(session)), **options)
+
+    def _adapt(self, body):
+        def run(session, *args):
+            return body(self._handle(session), *args)
+
+        async def awaited(session, *args):
+            return await session.run_sync(run, *args)
+
+        return like(body, awaited if self.is_async else run)
+
+    def keyed(self, key, body, *args, **options):
+        decorated = rts.transactional(self.sessions, **options)(self._adapt(body))
+        return self.runner.call(lambda: self.wait(decorated.with_key(key)(*args)))
+
+    def run_batch(self, body, *args, **options):
+        return self.runner.call(
+            lambda: self.wait(rts.run_batch(self.sessions, self._adapt(body), *args, **options))
+        )
 
     def transaction(self, body):
         def run():
@@ -190,6 +224,21 @@ class DjangoApp:
 
     def transaction(self, body):
         return self._request(transaction.atomic(self.alias)(body), self._handle())
+
+    def _adapt(self, body):
+        def run(*args):
+            return body(self._handle(), *args)
+
+        return like(body, run)
+
+    def keyed(self, key, body, *args, **options):
+        decorated = ridethrough.django.transactional(using=self.alias, **options)(self._adapt(body))
+        return self._request(decorated.with_key(key), *args)
+
+    def run_batch(self, body, *args, **options):
+        return self._request(
+            lambda: ridethrough.django.run_batch(self._adapt(body), *args, using=self.alias, **options)
+        )
 
     def autocommit(self, sql):
         return self._request(self.sql, sql)

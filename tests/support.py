@@ -53,6 +53,8 @@ def _async_body(function):
     async def body(tx, *args, **kwargs):
         return await greenlet_spawn(function, Awaited(tx), *args, **kwargs)
 
+    body.__qualname__ = getattr(function, "__qualname__", "")
+    body.__annotations__ = getattr(function, "__annotations__", {})
     return body
 
 
@@ -70,6 +72,9 @@ class Awaited:
 
     def run(self, function, *args, **kwargs):
         return await_only(self.target.run(_async_body(function), *args, **kwargs))
+
+    def run_batch(self, function, *args, **kwargs):
+        return await_only(self.target.run_batch(_async_body(function), *args, **kwargs))
 
     def __enter__(self):
         return _finish(self.target.__aenter__())

@@ -106,9 +106,11 @@ async def awaited(tx: AsyncTransaction, n: int) -> str: return ""
 class Shop:
     @db.transactional(read_only=True)
     def method(self, tx: Transaction, n: int) -> str: return ""
-reveal_type(plain)
-reveal_type(awaited)
-reveal_type(Shop().method)
+reveal_type(plain.with_key("key"))
+reveal_type(awaited.with_key("key"))
+reveal_type(Shop().method.with_key("key"))
+text: str = plain(n=1) + Shop().method(n=1)
+plain("wrong")  # type: ignore[arg-type]
 """)
     output = subprocess.check_output(
         [sys.executable, "-m", "mypy", "--strict", "program.py"], cwd=tmp_path, text=True

@@ -290,3 +290,22 @@ class Outside(TransactionTestCase):
     assert "class AuthUser" in (inspected := manage("inspectdb")) and "Slot" not in inspected
     assert manage("dbshell", "--", "-Atc", "SELECT pg_is_in_recovery()") == "f\n"
     assert "Found 2 test" in manage("test", "--noinput", "--parallel=2")
+
+
+def test_a_queryset_argument_is_queried_again(shop, direct):
+    @transactional(using=shop.alias, isolation="serializable")
+    def raise_balances(accounts):
+        for account in accounts:
+            if others:
+                direct.query(others.pop())
+            Account.objects.filter(pk=account.pk).update(balance=account.balance + 1)
+
+    others = ["UPDATE accounts SET balance = 500"]
+    raise_balances(Account.objects.all())
+    assert direct.query("SELECT balance FROM accounts") == [(501,), (501,)]
+
+
+def test_a_body_that_closes_its_connection_does_not_return(shop, direct):
+    with pytest.raises(UsageError, match="closed"):
+        shop.transactional_(lambda: (Order.objects.create(item="no"), shop.connection.close()))()
+    assert Order.objects.count() == 0

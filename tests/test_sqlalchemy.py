@@ -8,8 +8,18 @@ from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from apps import SQLALCHEMY
 from sqlalchemy import event, text
+from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship, sessionmaker
+from sqlalchemy.ext.mutable import MutableDict
+from sqlalchemy.orm import (
+    DeclarativeBase,
+    Mapped,
+    Session,
+    mapped_column,
+    relationship,
+    scoped_session,
+    sessionmaker,
+)
 from support import QUICK, backends, items
 
 from ridethrough import CommitUnknown, UsageError
@@ -39,7 +49,8 @@ class Account(Base):
 class Cart(Base):
     __tablename__ = "carts"
     id: Mapped[int] = mapped_column(primary_key=True)
-    lines: Mapped[list["Line"]] = relationship(back_populates="cart")
+    notes = mapped_column(MutableDict.as_mutable(JSONB))
+    lines: Mapped[list["Line"]] = relationship(back_populates="cart", cascade="all, delete-orphan")
 
 
 class Line(Base):
@@ -471,3 +482,137 @@ def test_disposing_leaves_no_connection(app, direct, relay):
     app.runner.call(app.sync_engine.dispose)
     wait_until(lambda: not backends(direct) and not stats(app.engine)["connections"])
     assert fault.times_fired == 1
+
+
+@pytest.fixture
+def carts(url):
+    engine = protect(sa.create_engine(url_for(url)), policy=QUICK)
+    Base.metadata.create_all(engine)
+    with (sessions := sessionmaker(engine, expire_on_commit=False)).begin() as session:
+        session.add(Cart(notes={"n": 0}, lines=[Line(), Line()]))
+    yield sessions
+    engine.dispose()
+
+
+def load_cart(sessions, with_lines=True):
+    with sessions() as session:
+        cart = session.get(Cart, 1)
+        return cart.lines and cart if with_lines else cart
+
+
+def test_changes_in_place_and_orphans_are_undone_before_a_rerun(carts, direct):
+    @transactional(carts)
+    def change(session, cart):
+        session.add(cart)
+        cart.notes["n"] += 1
+        cart.notes.setdefault("new", True)
+        cart.lines.pop()
+        conflict(session)
+
+    conflict = conflicts(2)
+    change(load_cart(carts))
+    assert direct.query("SELECT notes, (SELECT count(*) FROM lines) FROM carts") == [
+        ({"n": 1, "new": True}, 1)
+    ]
+
+
+@pytest.mark.parametrize("with_lines", [False, True])
+def test_a_backref_adds_one_child_or_is_refused(carts, direct, with_lines):
+    class Service:
+        cart = None
+
+        @transactional(carts)
+        def add_line(self, session, find_cart=None):
+            session.add(Line(cart=self.cart or find_cart()))
+            conflict(session)
+
+    (service := Service()).cart, conflict = load_cart(carts, with_lines), conflicts()
+    service.add_line()
+    hidden, conflict = load_cart(carts, with_lines), conflicts()
+    with pytest.raises(UsageError, match="lines"):
+        Service().add_line(lambda: hidden)
+    assert direct.value("SELECT count(*) FROM lines") == 3
+
+
+def test_what_a_scoped_session_had_loaded_can_be_changed(carts, direct):
+    scoped, conflict = scoped_session(carts), conflicts()
+    account = scoped.get(Account, 1)
+
+    @transactional(scoped)
+    def deposit(session):
+        account.balance += 1
+        conflict(session)
+
+    deposit()
+    assert direct.value("SELECT balance FROM accounts WHERE id = 1") == account.balance == 101
+    scoped.add(Order(item="unsaved"))
+    with pytest.raises(UsageError, match="Commit them"):
+        deposit()
+    scoped.remove()
+
+
+def test_a_body_that_closes_rolls_back_or_uses_up_a_generator(carts, direct):
+    def closing(session):
+        with session:
+            session.add(Order(item="no"))
+
+    def recovering(session):
+        with contextlib.suppress(sa.exc.IntegrityError):
+            session.execute(sa.insert(Order).values(item=None))
+        session.rollback()
+        session.add(Order(item=session.scalar(text("SHOW transaction_isolation"))))
+        conflict(session)
+
+    def draining(session):
+        session.add_all(orders)
+        conflict(session)
+
+    conflict = conflicts()
+    transactional(carts, isolation="serializable")(recovering)()
+    orders, conflict = (Order(item=item) for item in "no"), conflicts()
+    for body in (closing, draining):
+        with pytest.raises(UsageError):
+            transactional(carts)(body)()
+    assert items(direct) == ["serializable"]
+
+
+@every_driver
+def test_a_setting_whose_scope_is_a_parameter_is_never_dropped(app, relay):
+    def body(connection):
+        connection.execute(sa.select(sa.func.set_config("work_mem", "9MB", False)))
+        connection.commit()
+        relay.disconnect()
+        connection.execute(text("SELECT 1"))
+
+    with pytest.raises(sa.exc.DBAPIError):
+        connected(app, body)
+
+
+def test_asyncpgs_own_copy_and_a_stray_task_are_not_repeated(url, direct):
+    async def main():
+        engine, tasks, go = (
+            protect(create_async_engine(url_for(url, "asyncpg")), policy=QUICK),
+            [],
+            asyncio.Event(),
+        )
+
+        async def audit():
+            await go.wait()
+            async with engine.begin() as connection:
+                await connection.execute(sa.insert(Order).values(item="audit"))
+
+        @transactional(engine)
+        async def load(connection):
+            driver = (await connection.get_raw_connection()).driver_connection
+            await driver.copy_records_to_table("orders", records=[("copied",)], columns=["item"])
+            tasks.append(asyncio.create_task(audit()))
+            if len(tasks) == 1:
+                await connection.execute(CONFLICT)
+
+        await load()
+        go.set()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await engine.dispose()
+
+    asyncio.run(main())
+    assert items(direct) == ["copied", "audit"]

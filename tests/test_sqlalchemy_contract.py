@@ -17,7 +17,7 @@ def require(owner, *names):
 def test_the_engine_and_its_pool():
     engine = sa.create_engine("postgresql+psycopg://host/db", connect_args={"port": 1})
     require(engine.pool, "_creator", "_invoke_creator", "_pre_ping")
-    require(InstanceState, "key", "identity_token", "modified", "expired", "_deleted")
+    require(InstanceState, *private.STATE_FLAGS, "parents", "_pending_mutations")
     assert private.connect_params(engine).items() >= {"host": "host", "port": 1}.items()
     assert private.connect_params(sa.create_engine("postgresql+psycopg://", creator=list)) is None
     names = list(inspect.signature(engine.dialect._deliver_insertmanyvalues_batches).parameters)

@@ -1,7 +1,18 @@
 """Exactly-once database transactions through deadlocks, dropped connections and failover."""
 
 from ridethrough.deadlines import deadline
-from ridethrough.errors import CommitUnknown, DeadlineExceeded, Error, RetryExhausted, SetupError, UsageError
+from ridethrough.engine.batches import split_batch
+from ridethrough.engine.keys import Key
+from ridethrough.errors import (
+    CommitUnknown,
+    DeadlineExceeded,
+    Error,
+    KeyInFlight,
+    KeyReused,
+    RetryExhausted,
+    SetupError,
+    UsageError,
+)
 from ridethrough.events import (
     CommitResolved,
     CommitsLost,
@@ -29,6 +40,9 @@ __all__ = [
     "DeadlineExceeded",
     "Error",
     "Event",
+    "Key",
+    "KeyInFlight",
+    "KeyReused",
     "PrimaryChanged",
     "PrimaryLost",
     "Result",
@@ -44,4 +58,5 @@ __all__ = [
     "classify",
     "deadline",
     "set_default_policy",
+    "split_batch",
 ]

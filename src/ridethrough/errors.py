@@ -29,6 +29,14 @@ class DeadlineExceeded(Error):
     """A `deadline()` passed before COMMIT was sent. Nothing was committed."""
 
 
+class KeyReused(Error):
+    """The key was first used for another function, other arguments or other input."""
+
+
+class KeyInFlight(Error):
+    """A call with this key is still running, and this one asked not to wait."""
+
+
 class SetupError(Error):
     """The installation, the ledger or the cluster needs a person's attention."""
 

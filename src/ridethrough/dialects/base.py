@@ -34,6 +34,10 @@ class Text(NamedTuple):
     """It sends or receives data outside its result, which only the driver's own call can do."""
     session_state: str | None = None
     """The words that set state which outlives the transaction."""
+    may_set_state: bool = False
+    """That depends on a parameter."""
+    redefines: bool = False
+    """It may change a table, and with it the types that prepared statements have inferred."""
     undoes: bool = False
     """It goes back to a savepoint."""
 
@@ -53,6 +57,9 @@ class Fault(enum.Enum):
     SLOT_REFUSED = enum.auto()
     STALE_SERVER = enum.auto()
     NO_LEDGER = enum.auto()
+    TOO_BIG = enum.auto()
+    """It ran out of time or room, which less work at once may not."""
+    SAME_ROW_TWICE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -148,3 +155,12 @@ class Dialect(Protocol):
         """Answers with each slot's count, in order, separated by commas; empty where unknown."""
 
     def tidy(self, retired: Sequence[str]) -> list[Command]: ...
+
+    def claim(self, place: tuple[str, str], fingerprint: str, seconds: float, wait: bool) -> Command:
+        """Answers with new, replay, mismatch or busy, and the stored result in hex."""
+
+    def complete(self, place: tuple[str, str], result: bytes) -> Command: ...
+    def advance(
+        self, place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None
+    ) -> Command:
+        """Answers whether the batch moved, and its position, digest and whether it had finished before."""

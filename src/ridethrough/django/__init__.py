@@ -1,5 +1,6 @@
 """Django 5.2 and 6. Set ENGINE to "ridethrough.django.postgresql"."""
 
-from ridethrough.django.decorator import resolve, stats, transactional
+from ridethrough.django.decorator import resolve, run_batch, stats, transactional
+from ridethrough.django.views import idempotent
 
-__all__ = ["resolve", "stats", "transactional"]
+__all__ = ["idempotent", "resolve", "run_batch", "stats", "transactional"]

@@ -13,10 +13,14 @@ from django.http import HttpRequest
 from ridethrough.coroutines import drive
 from ridethrough.django import entities
 from ridethrough.engine import settle
+from ridethrough.engine.batches import Batch, OnProgress, require_no_transaction
+from ridethrough.engine.errands import Errand
 from ridethrough.engine.functions import require_finished, require_same_isolation
-from ridethrough.engine.guests.carried import Carried, closed_over
+from ridethrough.engine.guests.carried import Carried
 from ridethrough.engine.guests.lease import connecting_within
 from ridethrough.engine.guests.unit import Unit, current_unit, in_the_drivers_terms, run_unit
+from ridethrough.engine.keyed import Transactional, keyed
+from ridethrough.engine.keys import Key
 from ridethrough.engine.options import Options, options_from
 from ridethrough.errors import UsageError
 from ridethrough.policy import RetryPolicy, checked_policy, default_policy
@@ -26,7 +30,7 @@ T = TypeVar("T")
 
 
 @overload
-def transactional(function: Callable[P, T], /) -> Callable[P, T]: ...
+def transactional(function: Callable[P, T], /) -> Transactional[P, T]: ...
 @overload
 def transactional(
     *,
@@ -35,7 +39,7 @@ def transactional(
     read_only: bool = False,
     idempotent: bool = False,
     policy: RetryPolicy | None = None,
-) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+) -> Callable[[Callable[P, T]], Transactional[P, T]]: ...
 def transactional(
     function: Any = None,
     *,
@@ -56,23 +60,53 @@ def transactional(
                 "Django has no async transactions. Decorate a plain function, and use sync_to_async."
             )
 
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], errand: Errand | None) -> Any:
             connection = _protected(using)
+
+            async def function_alone() -> Any:
+                return require_finished(function(*args, **kwargs))
 
             def call() -> Any:
                 connection.rollback_requested = False
-                with transaction.atomic(using):
-                    return require_finished(function(*args, **kwargs))
+                with transaction.atomic(using), connection.wrap_database_errors if errand else nullcontext():
+                    return drive(
+                        errand.around(connection.guest.ask, function_alone) if errand else function_alone()
+                    )
 
             if connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]:
                 _check_joined_isolation(connection, options.isolation)
                 return call()
-            return rerun(connection, call, [*args, *kwargs.values()], closed_over(function), options, policy)
+            arguments = [*args, *kwargs.values()]
+            is_batch = isinstance(errand, Batch)
+            return rerun(connection, call, arguments, function, options, policy, is_batch=is_batch)
 
-        return wrapper
+        return keyed(function, inspect.signature(function), invoke, is_async=False)
 
     return decorate if function is None else decorate(function)
+
+
+def run_batch(
+    function: Callable[[list[Any]], object],
+    items: Iterable[Any],
+    chunk_size: int = 1000,
+    key: Key | str | None = None,
+    on_progress: OnProgress | None = None,
+    *,
+    using: str | None = None,
+    isolation: str | None = None,
+    policy: RetryPolicy | None = None,
+) -> int:
+    """Call `function(chunk)` exactly once for each chunk, in order. Returns the number of items."""
+    connection, batch = _protected(using), Batch(function, items, chunk_size, key, on_progress)
+    require_no_transaction(not all(block._from_testcase for block in connection.atomic_blocks))
+    apply: Any = transactional(using=using, isolation=isolation, policy=policy)(
+        lambda chunk: function(list(chunk))
+    )
+
+    async def run_chunk(chunk: list[Any], errand: Errand) -> None:
+        apply.with_errand(errand)(chunk)
+
+    return drive(batch.run(run_chunk, connection.connector().client.dialect))
 
 
 def resolve(token: str, using: str | None = None) -> bool:
@@ -101,14 +135,19 @@ def rerun(
     connection: Any,
     call: Callable[[], T],
     arguments: list[Any],
-    others: Iterable[object] = (),
+    function: object = None,
     options: Options | None = None,
     policy: RetryPolicy | None = None,
     keep_types: bool = False,
+    is_batch: bool = False,
 ) -> T:
     """Run `call`, which opens an atomic block, until that commits. `options` are for @transactional."""
-    requests = [request for each in arguments if (request := _request_in(each))]
-    carried = Carried(entities, [each for each in arguments if not _request_in(each)], others)
+    requests = [request for each in arguments if (request := request_in(each))]
+    is_method = getattr(getattr(function, "__code__", None), "co_varnames", ())[:1] == ("self",)
+    instance = arguments[0] if is_method and arguments else None
+    carried = Carried(
+        entities, [each for each in arguments if not request_in(each)], function, instance, is_batch
+    )
     carried.before_rerun += [functools.partial(_rewind, request) for request in requests]
 
     async def attempt(unit: Unit) -> T:
@@ -125,6 +164,8 @@ def rerun(
             swallowed.add_note("This error was caught inside the atomic block, which therefore rolled back.")
             with connection.wrap_database_errors:
                 raise swallowed
+        if options and unit.was_closed:
+            raise UsageError("The function closed its database connection, so nothing was committed.")
         return result
 
     client = connection.guest.client if connection.is_guarded else connection.connector().client
@@ -152,7 +193,7 @@ def _check_joined_isolation(connection: Any, wanted: str | None) -> None:
             require_same_isolation(wanted, cursor.fetchone()[0])
 
 
-def _request_in(argument: object) -> Any:
+def request_in(argument: object) -> Any:
     if issubclass(type(argument), HttpRequest):
         return argument
     return vars(argument).get("_request") if type(argument).__module__ == "rest_framework.request" else None

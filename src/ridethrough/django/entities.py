@@ -1,15 +1,15 @@
 """Model instances, as the engine needs to see them across a rerun."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 
-from ridethrough.engine.guests.carried import detached_copy
+from ridethrough.engine.guests.carried import keep_values, refill
 
 
 def is_entity(value: object) -> bool:
-    return issubclass(type(value), Model)  # isinstance would load a lazy object
+    return issubclass(type(value), Model | QuerySet)  # isinstance would load a lazy object
 
 
 def columns(entity: Any) -> dict[str, Any]:
@@ -21,17 +21,21 @@ def columns(entity: Any) -> dict[str, Any]:
     }
 
 
+def related(entity: Any) -> Iterable[object]:
+    if isinstance(entity, QuerySet):
+        return entity._result_cache or ()
+    return list(entity._state.fields_cache.values())
+
+
 def snapshot(entity: Any) -> Callable[[], None]:
-    values, state = detached_copy(vars(entity)), detached_state(entity._state)
+    if isinstance(entity, QuerySet):  # the rerun must query again, for new rows and for its locks
+        cache = {name: getattr(entity, name) for name in ("_result_cache", "_prefetch_done")}
+        return lambda: vars(entity).update(cache)
+    others, values = dict(vars(entity)), keep_values(columns(entity))
+    state, cached = dict(vars(entity._state)), dict(entity._state.fields_cache)
 
     def restore() -> None:
-        vars(entity).clear()
-        vars(entity).update(detached_copy(values))
-        vars(entity._state).clear()
-        vars(entity._state).update(state, fields_cache=dict(state["fields_cache"]))
+        refill(vars(entity), others | values())
+        refill(vars(entity._state), state | {"fields_cache": dict(cached)})
 
     return restore
-
-
-def detached_state(state: Any) -> dict[str, Any]:
-    return {**vars(state), "fields_cache": dict(state.fields_cache)}

@@ -89,10 +89,15 @@ class GuestLinkBase:
     """Splits an exchange around a `DriverCall`. A subclass sends the commands on either side of it."""
 
     hears_all = False
+    connection: Any
     _tether: Tether
 
     async def _send_steps(self, steps: Sequence[Any]) -> Reply:
         raise NotImplementedError
+
+    @property
+    def begins_by_itself(self) -> bool:
+        return not self.connection.autocommit
 
     def driver_status(self) -> Status:
         raise NotImplementedError

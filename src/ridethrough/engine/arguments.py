@@ -1,6 +1,8 @@
 """A rerun must get the same arguments as the first attempt."""
 
+import contextlib
 import inspect
+import types
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,12 +14,14 @@ _MOST_CONTAINERS = 1000
 
 
 def values_in(arguments: Iterable[Any]) -> list[Any]:
-    """The arguments that are not plain values, with those inside lists and dicts, nearest first."""
+    """The arguments that are not plain values, with those inside lists, dicts and dataclasses."""
     found, containers = [], [arguments]
     for container in containers:
         for value in container.values() if isinstance(container, dict) else container:
             if (kind := type(value)) in _PLAIN:
                 continue
+            if hasattr(kind, "__dataclass_fields__") and len(containers) < _MOST_CONTAINERS:
+                containers.append(getattr(value, "__dict__", ()))
             if not issubclass(kind, _CONTAINERS):
                 found.append(value)
             elif len(containers) < _MOST_CONTAINERS:
@@ -25,17 +29,35 @@ def values_in(arguments: Iterable[Any]) -> list[Any]:
     return found
 
 
-def rewinder(arguments: Iterable[Any]) -> Callable[[], None] | None:
+def closed_over(function: object) -> list[object]:
+    values = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            values.append(cell.cell_contents)
+    return values
+
+
+def rewinder(arguments: Iterable[Any], function: object = None) -> Callable[[], None] | None:
     """What to do before a rerun, if any argument is used up by reading it."""
-    streams = [(each, _position(each)) for each in values_in(arguments) if _is_stream(each)]
-    if not streams:
+    # An async upload wraps a plain file.
+    found = [
+        vars(each).get("file", each) if hasattr(each, "__dict__") else each
+        for each in values_in(arguments)
+        if _is_stream(each)
+    ]
+    streams = [(each, _position(each)) for each in found]
+    # Other iterators in a closure, such as counters, are often meant to go on.
+    unread: list[Any] = [
+        each for each in closed_over(function) if type(each) is types.GeneratorType and each.gi_frame
+    ]
+    if not streams and not unread:
         return None
 
     def rewind() -> None:
-        for stream, position in streams:
+        for stream, position in [*streams, *((each, None) for each in unread if not each.gi_frame)]:
             if position is None or getattr(stream, "closed", False):
                 raise UsageError(
-                    f"The transaction must run again, but its {type(stream).__name__} argument can be read "
+                    f"The transaction must run again, but its {type(stream).__name__} can be read "
                     "only once. Nothing was committed. Pass a list, or an open file that can seek."
                 )
             stream.seek(position)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 log = logging.getLogger("ridethrough")
 
-_FREE_RERUNS = 3
+FREE_RERUNS = 3
 """Failures of our own making do not count against the policy, up to this many in one call."""
 
 
@@ -34,7 +34,7 @@ class Call:
         self._budget = budget
         self._kind = kind
         self._forks = self._client.forks
-        self._free_reruns = _FREE_RERUNS
+        self._free_reruns = FREE_RERUNS
         self._wrote = self._maybe_committed = False
 
     async def run(
@@ -90,7 +90,7 @@ class Call:
             raise raised
 
         failed_at = client.now()
-        ours = was_dead or transaction.slot_refused or client.dialect.fault(error) is Fault.STALE_PLAN
+        ours = was_dead or transaction.reruns_free or client.dialect.fault(error) is Fault.STALE_PLAN
         if ours and self._free_reruns:
             self._free_reruns -= 1
             log.debug("Running again at once, after %s.", type(error).__name__)

@@ -87,6 +87,8 @@ def _require_committable(transaction: Transaction) -> None:
             )
         raise doom
     transaction.require_open()
+    if transaction.open_claims:
+        transaction.misuse("A function that has a key must not commit by itself.")
     status = transaction.line.link.status()
     if status is Status.LOST:
         transaction.fail(transaction.line.lost_error())

@@ -20,6 +20,7 @@ from ridethrough.transient import classify
 log = logging.getLogger("ridethrough")
 
 _RECHECK_MISSING = 10.0
+_KEYS_BETWEEN_CHORES = 1000
 _PURGE_EVERY = 3600.0
 _TIDY_AT_MOST_EVERY = 10.0
 
@@ -39,6 +40,7 @@ class Ledger:
         self.slots = Slots()
         self._lock = threading.Lock()
         self._book: Book | None = None
+        self._keys = 0
         self._stamp: str | None = None
         self._audited: Server | None = None
         self._orphans: list[tuple[Server, str]] = []
@@ -76,6 +78,12 @@ class Ledger:
         if self._stamp is not None and stamp != self._stamp:
             self.recheck()
         self._stamp = stamp
+
+    def note_key(self) -> None:
+        """Each round of chores deletes more expired keys than were made since the last."""
+        self._keys += 1
+        if self._keys % _KEYS_BETWEEN_CHORES == 0:
+            self._chores_at = self._tidied_at = -math.inf
 
     def recheck(self) -> None:
         self._book = None

@@ -48,6 +48,9 @@ class Transaction:
     maybe_committed = False
     """It is declared idempotent, and the reply to its COMMIT was lost."""
     slot_refused = False
+    reruns_free = False
+    """It failed for a reason of our own making."""
+    open_claims = 0
     savepoint: "Savepoint | None" = None
     _numbers = 0
 
@@ -199,7 +202,8 @@ class Transaction:
         """The ledger was purged or dropped, or a pooler has moved this line to another server."""
         if self.dialect.fault(error) in (Fault.SLOT_REFUSED, Fault.NO_LEDGER):
             diagnose(error, Transient.NOT_APPLIED)
-            self.slot_refused, self.slot.reusable = True, False
+            self.slot_refused = self.reruns_free = True
+            self.slot.reusable = False
             self.client.ledger.recheck()
 
     def is_intact(self) -> bool:

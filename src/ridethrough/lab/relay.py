@@ -203,8 +203,8 @@ class _Session:
             for messages in self._messages(self._server):
                 kept += messages
                 if fault := self._reply_fault:
-                    if not any(message.startswith(b"Z") for message in messages):
-                        continue  # the fault fires once the server has finished
+                    if not any(message.startswith((b"Z", b"G")) for message in messages):
+                        continue  # the fault fires once the server has finished, or asks for COPY's data
                     self._reply_fault = None
                     self._fire(fault)
                 self._answered = True

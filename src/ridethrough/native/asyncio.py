@@ -1,13 +1,24 @@
 """The interface for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+)
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from ridethrough.engine import transaction as engine
+from ridethrough.engine.batches import Batch, OnProgress
+from ridethrough.engine.keyed import Transactional
+from ridethrough.engine.keys import Key
 from ridethrough.engine.savepoints import savepoint
-from ridethrough.native import core, statements
+from ridethrough.native import bulk, core, statements
 from ridethrough.native.base import (
     CallerBase,
     DatabaseBase,
@@ -17,6 +28,7 @@ from ridethrough.native.base import (
     TransactionBase,
     plan_from,
 )
+from ridethrough.native.bulk import Names, Table
 from ridethrough.native.statements import Load, Request, Result, load_all, load_one, load_result, load_value
 from ridethrough.policy import RetryPolicy
 from ridethrough.runtime.tasks import TASKS
@@ -57,6 +69,27 @@ class AsyncTransaction(TransactionBase):
         """Rows, a thousand at a time from the server. Other statements may run between them."""
         return _rows(statements.batches(self._transaction, Request(sql, params, row_factory)))
 
+    async def execute_many(self, sql: Query, rows: Iterable[Params]) -> Result:
+        async with self._turn:
+            return await bulk.execute_many(self._transaction, sql, rows)
+
+    async def insert_many(
+        self, table: Table, columns: Names, rows: Iterable[Any], returning: Names | None = None
+    ) -> Any:
+        async with self._turn:
+            return await bulk.insert_many(self._transaction, table, columns, rows, None, returning)
+
+    async def upsert_many(
+        self,
+        table: Table,
+        columns: Names,
+        rows: Iterable[Any],
+        conflict: Names,
+        returning: Names | None = None,
+    ) -> Any:
+        async with self._turn:
+            return await bulk.insert_many(self._transaction, table, columns, rows, conflict or (), returning)
+
     def savepoint(self) -> AbstractAsyncContextManager[None]:
         """If the block raises, its writes and callbacks are undone and the transaction can go on."""
         return savepoint(self._transaction)
@@ -71,11 +104,11 @@ class AsyncDecorator(Protocol):
     @overload
     def __call__(
         self, function: Callable[Concatenate[AsyncTransaction, P], Awaitable[T]], /
-    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    ) -> Transactional[P, Coroutine[Any, Any, T]]: ...
     @overload
     def __call__(
         self, function: Callable[Concatenate[S, AsyncTransaction, P], Awaitable[T]], /
-    ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
+    ) -> Transactional[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
 
 
 class _Caller(CallerBase):
@@ -135,6 +168,55 @@ class _Caller(CallerBase):
         """Rows, a thousand at a time from the server. It is retried until the first has been handed over."""
         return _rows(self._core.stream(Request(sql, params, row_factory), plan_from(policy), self._session))
 
+    async def execute_many(
+        self, sql: Query, rows: Iterable[Params], *, policy: RetryPolicy | None = None
+    ) -> Result:
+        """The statement once for each row, all in one transaction."""
+        result: Result = await self._execute_many(sql, rows, plan_from(policy))
+        return result
+
+    async def insert_many(
+        self,
+        table: Table,
+        columns: Names,
+        rows: Iterable[Any],
+        returning: Names | None = None,
+        *,
+        policy: RetryPolicy | None = None,
+    ) -> Any:
+        """Returns a `Result`, or with `returning`, each row's value or values in the input's order."""
+        return await self._insert_many(table, columns, rows, None, returning, plan_from(policy))
+
+    async def upsert_many(
+        self,
+        table: Table,
+        columns: Names,
+        rows: Iterable[Any],
+        conflict: Names,
+        returning: Names | None = None,
+        *,
+        policy: RetryPolicy | None = None,
+    ) -> Any:
+        """Like `insert_many`, but a row that matches on `conflict` has its other columns updated."""
+        return await self._insert_many(table, columns, rows, conflict or (), returning, plan_from(policy))
+
+    async def run_batch(
+        self,
+        function: Callable[..., object],
+        items: Iterable[Any] | AsyncIterable[Any],
+        chunk_size: int = 1000,
+        key: Key | str | None = None,
+        on_progress: OnProgress | None = None,
+        *,
+        isolation: str | None = None,
+        policy: RetryPolicy | None = None,
+    ) -> int:
+        """Call `function(tx, chunk)` exactly once for each chunk, in order. Returns the number of items."""
+        batch = Batch(function, items, chunk_size, key, on_progress)
+        return await self._core.run_batch(
+            function, batch, plan_from(policy, isolation=isolation), self._session
+        )
+
     async def run(
         self,
         function: Callable[..., Awaitable[T]],
@@ -144,21 +226,24 @@ class _Caller(CallerBase):
         read_only: bool = False,
         idempotent: bool = False,
         policy: RetryPolicy | None = None,
+        key: Key | str | None = None,
+        scope: str | None = None,
+        fingerprint: object = None,
         **kwargs: Any,
     ) -> T:
         """Call `function(tx, *args, **kwargs)` in a transaction that commits exactly once."""
         plan = plan_from(policy, idempotent, isolation, read_only)
-        result: T = await self._core.run(function, (), args, kwargs, plan, self._session)
+        result: T = await self._run(function, args, kwargs, plan, key, scope=scope, fingerprint=fingerprint)
         return result
 
     @overload
     def transactional(
         self, function: Callable[Concatenate[AsyncTransaction, P], Awaitable[T]], /
-    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    ) -> Transactional[P, Coroutine[Any, Any, T]]: ...
     @overload
     def transactional(
         self, function: Callable[Concatenate[S, AsyncTransaction, P], Awaitable[T]], /
-    ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
+    ) -> Transactional[Concatenate[S, P], Coroutine[Any, Any, T]]: ...
     @overload
     def transactional(
         self,
@@ -171,12 +256,6 @@ class _Caller(CallerBase):
     def transactional(self, function: Any = None, **options: Any) -> Any:
         """`run` as a decorator. Callers leave out `tx`."""
         return self._transactional(function, **options)
-
-    def _wrapper(self, start: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
-        async def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return await start(args, kwargs)
-
-        return wrapper
 
 
 class AsyncSession(_Caller, SessionBase):

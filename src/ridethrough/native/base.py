@@ -2,17 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
+from ridethrough.coroutines import drive
 from ridethrough.engine import transaction as engine
 from ridethrough.engine.client import Lease
+from ridethrough.engine.errands import Errand
 from ridethrough.engine.functions import without_handle
+from ridethrough.engine.keyed import keyed
+from ridethrough.engine.keys import as_key, claim_for
 from ridethrough.engine.options import Options, check_callback, options_from
 from ridethrough.engine.reporter import OnEvent
 from ridethrough.engine.savepoints import require_turn
 from ridethrough.errors import UsageError
+from ridethrough.native import bulk
 from ridethrough.native.core import Core, Plan, link_of
 from ridethrough.policy import RetryPolicy, checked_policy
 from ridethrough.runtime.base import SocketRuntime
@@ -69,15 +74,41 @@ class CallerBase:
         if inspect.iscoroutinefunction(function) and not self._core.is_async:
             raise UsageError(f"{function.__qualname__} is `async def`, so it needs an AsyncDatabase.")
 
-        def start(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return self._core.run(function, args[:is_method], args[is_method:], kwargs, plan, self._session)
+        def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], errand: Errand | None) -> Any:
+            run = self._core.run(
+                function, args[:is_method], args[is_method:], kwargs, plan, self._session, errand
+            )
+            return run if self._core.is_async else drive(run)
 
-        wrapper: Any = functools.wraps(function)(self._wrapper(start))
-        wrapper.__signature__ = signature
-        return wrapper
+        return keyed(function, signature, invoke, self._core.is_async)
 
-    def _wrapper(self, start: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
-        raise NotImplementedError
+    def _run(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        plan: Plan,
+        key: Any,
+        **options: Any,
+    ) -> Coroutine[Any, Any, Any]:
+        claim = None
+        options = {name: value for name, value in options.items() if value is not None}
+        if key is not None:
+            claim = claim_for(function, as_key(key, **options), without_handle(function)[1], args, kwargs)
+        return self._core.run(function, (), args, kwargs, plan, self._session, claim)
+
+    def _execute_many(self, sql: Query, rows: Iterable[Params], plan: Plan) -> Coroutine[Any, Any, Any]:
+        return self._core.bulk(lambda tx, rows: bulk.execute_many(tx, sql, rows), rows, plan, self._session)
+
+    def _insert_many(
+        self, table: Any, columns: Any, rows: Iterable[Any], conflict: Any, returning: Any, plan: Plan
+    ) -> Coroutine[Any, Any, Any]:
+        return self._core.bulk(
+            lambda tx, rows: bulk.insert_many(tx, table, columns, rows, conflict, returning),
+            rows,
+            plan,
+            self._session,
+        )
 
 
 class SessionBase(CallerBase):

@@ -1,12 +1,15 @@
 """The interface for threads."""
 
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from ridethrough.coroutines import drive
+from ridethrough.engine.batches import Batch, OnProgress
+from ridethrough.engine.keyed import Transactional
+from ridethrough.engine.keys import Key
 from ridethrough.engine.savepoints import savepoint
-from ridethrough.native import core, statements
+from ridethrough.native import bulk, core, statements
 from ridethrough.native.base import (
     CallerBase,
     DatabaseBase,
@@ -16,6 +19,7 @@ from ridethrough.native.base import (
     TransactionBase,
     plan_from,
 )
+from ridethrough.native.bulk import Names, Table
 from ridethrough.native.statements import Request, Result, load_all, load_one, load_result, load_value
 from ridethrough.policy import RetryPolicy
 from ridethrough.runtime.threads import THREADS
@@ -48,6 +52,24 @@ class Transaction(TransactionBase):
         """Rows, a thousand at a time from the server. Other statements may run between them."""
         return _rows(statements.batches(self._transaction, Request(sql, params, row_factory)))
 
+    def execute_many(self, sql: Query, rows: Iterable[Params]) -> Result:
+        return drive(bulk.execute_many(self._transaction, sql, rows))
+
+    def insert_many(
+        self, table: Table, columns: Names, rows: Iterable[Any], returning: Names | None = None
+    ) -> Any:
+        return drive(bulk.insert_many(self._transaction, table, columns, rows, None, returning))
+
+    def upsert_many(
+        self,
+        table: Table,
+        columns: Names,
+        rows: Iterable[Any],
+        conflict: Names,
+        returning: Names | None = None,
+    ) -> Any:
+        return drive(bulk.insert_many(self._transaction, table, columns, rows, conflict or (), returning))
+
     def savepoint(self) -> AbstractContextManager[None]:
         """If the block raises, its writes and callbacks are undone and the transaction can go on."""
         return _Blocking(savepoint(self._transaction))
@@ -62,11 +84,11 @@ class Transaction(TransactionBase):
 
 class Decorator(Protocol):
     @overload
-    def __call__(self, function: Callable[Concatenate[Transaction, P], T], /) -> Callable[P, T]: ...
+    def __call__(self, function: Callable[Concatenate[Transaction, P], T], /) -> Transactional[P, T]: ...
     @overload
     def __call__(
         self, function: Callable[Concatenate[S, Transaction, P], T], /
-    ) -> Callable[Concatenate[S, P], T]: ...
+    ) -> Transactional[Concatenate[S, P], T]: ...
 
 
 class _Caller(CallerBase):
@@ -126,6 +148,55 @@ class _Caller(CallerBase):
         """Rows, a thousand at a time from the server. It is retried until the first has been handed over."""
         return _rows(self._core.stream(Request(sql, params, row_factory), plan_from(policy), self._session))
 
+    def execute_many(
+        self, sql: Query, rows: Iterable[Params], *, policy: RetryPolicy | None = None
+    ) -> Result:
+        """The statement once for each row, all in one transaction."""
+        result: Result = drive(self._execute_many(sql, rows, plan_from(policy)))
+        return result
+
+    def insert_many(
+        self,
+        table: Table,
+        columns: Names,
+        rows: Iterable[Any],
+        returning: Names | None = None,
+        *,
+        policy: RetryPolicy | None = None,
+    ) -> Any:
+        """Returns a `Result`, or with `returning`, each row's value or values in the input's order."""
+        return drive(self._insert_many(table, columns, rows, None, returning, plan_from(policy)))
+
+    def upsert_many(
+        self,
+        table: Table,
+        columns: Names,
+        rows: Iterable[Any],
+        conflict: Names,
+        returning: Names | None = None,
+        *,
+        policy: RetryPolicy | None = None,
+    ) -> Any:
+        """Like `insert_many`, but a row that matches on `conflict` has its other columns updated."""
+        return drive(self._insert_many(table, columns, rows, conflict or (), returning, plan_from(policy)))
+
+    def run_batch(
+        self,
+        function: Callable[..., object],
+        items: Iterable[Any],
+        chunk_size: int = 1000,
+        key: Key | str | None = None,
+        on_progress: OnProgress | None = None,
+        *,
+        isolation: str | None = None,
+        policy: RetryPolicy | None = None,
+    ) -> int:
+        """Call `function(tx, chunk)` exactly once for each chunk, in order. Returns the number of items."""
+        batch = Batch(function, items, chunk_size, key, on_progress)
+        return drive(
+            self._core.run_batch(function, batch, plan_from(policy, isolation=isolation), self._session)
+        )
+
     def run(
         self,
         function: Callable[..., T],
@@ -135,19 +206,22 @@ class _Caller(CallerBase):
         read_only: bool = False,
         idempotent: bool = False,
         policy: RetryPolicy | None = None,
+        key: Key | str | None = None,
+        scope: str | None = None,
+        fingerprint: object = None,
         **kwargs: Any,
     ) -> T:
         """Call `function(tx, *args, **kwargs)` in a transaction that commits exactly once."""
         plan = plan_from(policy, idempotent, isolation, read_only)
-        result: T = drive(self._core.run(function, (), args, kwargs, plan, self._session))
+        result: T = drive(self._run(function, args, kwargs, plan, key, scope=scope, fingerprint=fingerprint))
         return result
 
     @overload
-    def transactional(self, function: Callable[Concatenate[Transaction, P], T], /) -> Callable[P, T]: ...
+    def transactional(self, function: Callable[Concatenate[Transaction, P], T], /) -> Transactional[P, T]: ...
     @overload
     def transactional(
         self, function: Callable[Concatenate[S, Transaction, P], T], /
-    ) -> Callable[Concatenate[S, P], T]: ...
+    ) -> Transactional[Concatenate[S, P], T]: ...
     @overload
     def transactional(
         self,
@@ -160,9 +234,6 @@ class _Caller(CallerBase):
     def transactional(self, function: Any = None, **options: Any) -> Any:
         """`run` as a decorator. Callers leave out `tx`."""
         return self._transactional(function, **options)
-
-    def _wrapper(self, start: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: drive(start(args, kwargs))
 
 
 class Session(_Caller, SessionBase):

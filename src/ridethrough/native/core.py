@@ -1,17 +1,20 @@
 """Everything that `Database` and `AsyncDatabase` do, written once as coroutines."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from ridethrough.dialects import postgresql
 from ridethrough.engine import nesting
 from ridethrough.engine.arguments import rewinder
+from ridethrough.engine.batches import Batch, require_no_transaction
 from ridethrough.engine.call import Call, run_hooks
 from ridethrough.engine.client import Lease
 from ridethrough.engine.commit import commit, execute_alone
+from ridethrough.engine.errands import Errand, ask_in
 from ridethrough.engine.functions import require_finished, require_same_isolation
 from ridethrough.engine.line import Line
 from ridethrough.engine.nesting import Scope
@@ -129,13 +132,21 @@ class Core:
         kwargs: dict[str, Any],
         plan: Plan,
         session: Lease | None,
+        errand: Errand | None = None,
     ) -> Any:
         """Call `function(*before, tx, *args, **kwargs)` in a transaction."""
         scope = self._scope(session)
+
+        def call(transaction: Transaction, handle: object) -> Awaitable[Any]:
+            def function_alone() -> Awaitable[Any]:
+                return self._result(function(*before, handle, *args, **kwargs))
+
+            return errand.around(partial(ask_in, transaction), function_alone) if errand else function_alone()
+
         if scope.transaction:
             await _require_isolation(scope.transaction, plan.options.isolation)
             async with savepoint(scope.transaction):
-                return await self._result(function(*before, scope.handle, *args, **kwargs))
+                return await call(scope.transaction, scope.handle)
 
         async def body(transaction: Transaction) -> Any:
             handle = self._wrap(transaction)
@@ -143,7 +154,7 @@ class Core:
                 self, Scope(nesting.owner(self.is_async), transaction, handle, scope.session)
             )
             try:
-                return await self._result(function(*before, handle, *args, **kwargs))
+                return await call(transaction, handle)
             except BaseException as error:
                 disown_token(error)
                 raise
@@ -152,10 +163,38 @@ class Core:
                 if transaction.lent:
                     link_of(transaction.line).take_back()
 
-        result, transaction = await self._call(scope, plan).run(body, rewinder((*args, *kwargs.values())))
+        result, transaction = await self._call(scope, plan).run(
+            body, rewinder((*args, *kwargs.values()), function)
+        )
         if transaction.hooks:
             await run_hooks(transaction.hooks, self.is_async)
         return result
+
+    async def bulk(
+        self,
+        work: Callable[[Transaction, Iterable[Any]], Awaitable[T]],
+        rows: Iterable[Any],
+        plan: Plan,
+        session: Lease | None,
+    ) -> T:
+        scope = self._scope(session)
+        if scope.transaction:
+            return await work(scope.transaction, rows)
+        held = rows if isinstance(rows, list | tuple) else list(rows)  # a rerun needs them again
+        return (await self._call(scope, plan).run(lambda transaction: work(transaction, held)))[0]
+
+    async def run_batch(
+        self, function: Callable[..., Any], batch: Batch, plan: Plan, session: Lease | None
+    ) -> int:
+        require_no_transaction(self._scope(session).transaction)
+
+        def apply(handle: object, chunk: list[Any]) -> Any:
+            return function(handle, list(chunk))
+
+        return await batch.run(
+            lambda chunk, errand: self.run(apply, (), (chunk,), {}, plan, session, errand),
+            self.client.dialect,
+        )
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator[Lease]:

@@ -1,6 +1,6 @@
 """SQLAlchemy 2.0 and 2.1 on psycopg, psycopg2 and asyncpg."""
 
-from ridethrough.sqlalchemy.decorator import transactional
+from ridethrough.sqlalchemy.decorator import run_batch, transactional
 from ridethrough.sqlalchemy.protection import on_commit, protect, resolve, stats, url
 
-__all__ = ["on_commit", "protect", "resolve", "stats", "transactional", "url"]
+__all__ = ["on_commit", "protect", "resolve", "run_batch", "stats", "transactional", "url"]

@@ -20,13 +20,13 @@ _ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClient
 
 
 class AsyncpgLink(ScriptLink):
-    commits_alone = False
+    commits_alone = begins_by_itself = False
 
     def __init__(self, adapted: Any) -> None:
         self._adapted = adapted
         self.connection = connection = adapted.driver_connection
         self._tether = Tether(partial(private.asyncpg_socket, connection))
-        self._failed = False
+        self._failed = self._is_direct = False
         self._warnings: list[None] = []
         connection.add_log_listener(partial(_note_replication_warning, self._warnings))
 
@@ -74,7 +74,7 @@ class AsyncpgLink(ScriptLink):
                     await_only(connection.execute(script(without_rows)))
                     results += [None] * len(without_rows)
                 if wants_row:
-                    results.append(await_only(self._fetch(script(group[-1:]))))
+                    results.append(await_only(self._fetch(group[-1])))
             self._failed = False
         except _ERRORS as failure:
             self._after_error(failure)
@@ -83,13 +83,15 @@ class AsyncpgLink(ScriptLink):
             private.note_asyncpg_transaction(self._adapted, not was_open)
         return Reply(results, error, bool(self._warnings))
 
-    async def _fetch(self, sql: str) -> Any:
+    async def _fetch(self, command: Command) -> Any:
+        if command.recurs and self._is_direct:
+            return await self.connection.fetchrow(command.sql.decode(), *map(bytes.decode, command.params))
         # Unnamed, and in a transaction: a pooler may move us to another server between the two steps.
         connection = self.connection
         if outside := not connection.is_in_transaction():
             await connection.execute("start transaction")
         try:
-            return await (await connection.prepare(sql, name="")).fetchrow()
+            return await (await connection.prepare(script([command]), name="")).fetchrow()
         finally:
             if outside and not connection.is_closed():
                 await connection.execute("rollback")
@@ -102,7 +104,8 @@ class AsyncpgLink(ScriptLink):
         )
 
     def identify(self, backend: int) -> bool:
-        return bool(backend == self.connection.get_server_pid())
+        self._is_direct = bool(backend == self.connection.get_server_pid())
+        return self._is_direct
 
     def lost_error(self) -> Exception:
         return private.asyncpg_error(

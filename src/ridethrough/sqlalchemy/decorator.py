@@ -2,38 +2,43 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
-from sqlalchemy import Connection, Engine, event
-from sqlalchemy.orm import Session, scoped_session, sessionmaker
+from sqlalchemy import Connection, event
+from sqlalchemy.orm import Session
 
 from ridethrough.engine import nesting
+from ridethrough.engine.batches import Batch, OnProgress, require_no_transaction
+from ridethrough.engine.errands import Errand
 from ridethrough.engine.functions import require_finished, require_same_isolation, without_handle
-from ridethrough.engine.guests.carried import Carried, closed_over
+from ridethrough.engine.guests.carried import Carried
 from ridethrough.engine.guests.lease import connecting_within
 from ridethrough.engine.guests.unit import Unit, run_unit
+from ridethrough.engine.keyed import Transactional, keyed
+from ridethrough.engine.keys import Key
 from ridethrough.engine.options import Options, options_from
 from ridethrough.engine.transaction import Hook
-from ridethrough.errors import InvalidValue, UsageError
+from ridethrough.errors import UsageError
 from ridethrough.policy import RetryPolicy, checked_policy, default_policy
 from ridethrough.sqlalchemy import entities
-from ridethrough.sqlalchemy.protection import Protection, protect, protection_of, require_seat
+from ridethrough.sqlalchemy.openers import Opener, connection_of, opener_for, sync_side
+from ridethrough.sqlalchemy.protection import Protection, require_seat
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CARRIED = "ridethrough_carried"
+_WATCHED = "ridethrough"
 
 
 class Decorator(Protocol):
     @overload
-    def __call__(self, function: Callable[Concatenate["_Handle", P], T], /) -> Callable[P, T]: ...
+    def __call__(self, function: Callable[Concatenate["_Handle", P], T], /) -> Transactional[P, T]: ...
     @overload
     def __call__(
         self, function: Callable[Concatenate["_Self", "_Handle", P], T], /
-    ) -> Callable[Concatenate["_Self", P], T]: ...
+    ) -> Transactional[Concatenate["_Self", P], T]: ...
 
 
 _Self = TypeVar("_Self")
@@ -57,135 +62,88 @@ def transactional(
     Its first argument is a session from a sessionmaker or scoped session, or a connection from an engine.
     """
     options, policy = options_from(isolation, read_only, idempotent), checked_policy(policy)
-    is_engine = isinstance(getattr(source, "sync_engine", source), Engine)
-    is_async = type(source).__module__.startswith("sqlalchemy.ext.asyncio")
-    if not (is_engine or is_async or isinstance(source, sessionmaker | scoped_session)) or hasattr(
-        source, "run_sync"
-    ):
-        raise InvalidValue("transactional takes a sessionmaker or an engine, as in @transactional(Session).")
-    opener = _Connections(source, is_async) if is_engine else _Sessions(source, is_async)
+    opener = opener_for(source)
 
     def decorate(function: Any) -> Any:
         is_method, signature = without_handle(function)
-        if inspect.iscoroutinefunction(function) != is_async:
+        if inspect.iscoroutinefunction(function) != opener.is_async:
             raise UsageError(
                 "An `async def` needs an AsyncEngine or async_sessionmaker, and only it takes one."
             )
 
-        def start(*args: Any, **kwargs: Any) -> Any:
+        def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], errand: Errand | None) -> Any:
             def body(handle: Any) -> Any:
                 return function(*args[:is_method], handle, *args[is_method:], **kwargs)
 
-            arguments = [*args[is_method:], *kwargs.values()]
-            others = [*args[:is_method], *closed_over(function)]
+            carried = functools.partial(
+                Carried, entities, [*args[is_method:], *kwargs.values()], function, *args[:is_method]
+            )
             protection = opener.protection()
-            return protection.run(_run(opener, protection, options, policy, body, arguments, others))
+            return protection.run(_run(opener, protection, options, policy, body, carried, errand))
 
-        async def start_async(*args: Any, **kwargs: Any) -> Any:
-            return await start(*args, **kwargs)
-
-        wrapper: Any = functools.wraps(function)(start_async if is_async else start)
-        wrapper.__signature__ = signature
-        return wrapper
+        return keyed(function, signature, invoke, opener.is_async)
 
     return decorate
 
 
-def _sync(handle: Any) -> Any:
-    return getattr(handle, "sync_session", None) or getattr(handle, "sync_connection", None) or handle
+def run_batch(
+    source: Any,
+    function: Callable[..., object],
+    items: Iterable[Any] | AsyncIterable[Any],
+    chunk_size: int = 1000,
+    key: Key | str | None = None,
+    on_progress: OnProgress | None = None,
+    *,
+    isolation: str | None = None,
+    policy: RetryPolicy | None = None,
+) -> Any:
+    """Call `function(session, chunk)` exactly once for each chunk. For an async source, await the result."""
+    options, policy = options_from(isolation, False, False), checked_policy(policy)
+    opener, batch = opener_for(source), Batch(function, items, chunk_size, key, on_progress)
+    protection = opener.protection()
 
+    def run_chunk(chunk: list[Any], errand: Errand) -> Awaitable[Any]:
+        require_no_transaction(nesting.current(protection, protection.is_async).transaction)
+        carried = functools.partial(Carried, entities, [chunk], function, restores_on_failure=True)
+        return _run(
+            opener, protection, options, policy, lambda handle: function(handle, list(chunk)), carried, errand
+        )
 
-class _Connections:
-    def __init__(self, engine: Any, is_async: bool) -> None:
-        self._engine, self._is_async = protect(engine), is_async
+    async def next_item(items: Any, end: object) -> Any:
+        return protection.wait_for(anext(items, end))
 
-    def protection(self) -> Protection:
-        return protection_of(self._engine)
-
-    @contextmanager
-    def open(self, outer: Any = None) -> Iterator[Any]:
-        with ExitStack() as stack:
-            if outer is None:
-                connection = stack.enter_context(getattr(self._engine, "sync_engine", self._engine).connect())
-            else:
-                connection = _connection_of(outer)
-            if self._is_async:
-                from sqlalchemy.ext.asyncio import AsyncConnection
-
-                yield AsyncConnection(self._engine, connection)
-            else:
-                yield connection
-
-
-class _Sessions:
-    def __init__(self, source: Any, is_async: bool) -> None:
-        self._registry = getattr(source, "registry", None)
-        self._factory = getattr(source, "session_factory", source)
-
-    def protection(self) -> Protection:
-        bind = self._factory.kw.get("bind")
-        if bind is None:  # a session class may choose its own, as Flask-SQLAlchemy's does
-            try:
-                bind = _sync(self._factory()).get_bind()
-            except Exception as error:
-                raise UsageError("@transactional needs sessions that are bound to one engine.") from error
-        return protection_of(protect(bind.engine))
-
-    @contextmanager
-    def open(self, outer: Any = None) -> Iterator[Any]:
-        if isinstance(_sync(outer), Session):
-            yield outer
-            return
-        joining = {"bind": outer, "join_transaction_mode": "create_savepoint"} if outer else {}
-        session = self._factory(expire_on_commit=False, **joining)
-        registry = self._registry
-        previous = registry() if registry and registry.has() else None
-        if registry:  # so that `Model.query` and the scoped session itself are inside the transaction
-            registry.set(session)
-        try:
-            with _sync(session):
-                yield session
-                if outer:
-                    _sync(session).commit()
-        finally:
-            if registry:
-                registry.set(previous) if previous else registry.clear()
-
-
-def _connection_of(handle: Any) -> Connection:
-    target = _sync(handle)
-    if isinstance(target, Session):
-        target.flush()
-        return target.connection()
-    connection: Connection = target
-    return connection
+    return protection.run(batch.run(run_chunk, protection.client.dialect, next_item))
 
 
 async def _run(
-    opener: _Connections | _Sessions,
+    opener: Opener,
     protection: Protection,
     options: Options,
     policy: RetryPolicy | None,
     body: Callable[[Any], Any],
-    arguments: list[object],
-    others: list[object],
+    carried: Callable[[], Carried],
+    errand: Errand | None,
 ) -> Any:
-    def call(handle: Any) -> Any:
-        result = body(handle)
-        if protection.is_async:
-            from sqlalchemy.util import await_only
+    async def call(handle: Any) -> Any:
+        async def function_alone() -> Any:
+            result = require_finished(protection.wait_for(body(handle)))
+            if isinstance(target := sync_side(handle), Session):
+                target.flush()
+                entities.load_expired(target, result)
+            return result
 
-            result = await_only(result)
-        return require_finished(result)
+        if errand is None:
+            return await function_alone()
+        return await errand.around(require_seat(connection_of(handle)).guest.ask, function_alone)
 
     if (scope := nesting.current(protection, protection.is_async)).transaction:
         if options.isolation:
-            actual = _connection_of(scope.handle).exec_driver_sql("SHOW transaction_isolation").scalar_one()
+            actual = connection_of(scope.handle).exec_driver_sql("SHOW transaction_isolation").scalar_one()
             require_same_isolation(options.isolation, actual)
-        with _sync(scope.handle).begin_nested(), opener.open(scope.handle) as handle:
+        with sync_side(scope.handle).begin_nested(), opener.open(scope.handle) as handle:
             entered = nesting.enter(protection, scope._replace(handle=handle))
             try:
-                return call(handle)
+                return await call(handle)
             finally:
                 nesting.leave(entered)
 
@@ -193,50 +151,71 @@ async def _run(
 
     async def attempt(unit: Unit) -> Any:
         with ExitStack() as stack:
+
+            def hold(connection: Connection) -> None:
+                seat = require_seat(connection)
+                if seat.guest.unit is not unit:
+                    seat.hold(unit, hooks)
+                    stack.callback(seat.let_go_of, unit)
+                    protection.step(seat.guest.begin())
+
             with connecting_within(unit.budget):
-                handle = stack.enter_context(opener.open())
-                seat = require_seat(_connection_of(handle))
-            target = _sync(handle)
+                target = sync_side(handle := stack.enter_context(opener.open()))
+                hold(connection_of(handle))
             if isinstance(target, Session):
-                _watch(target, unit.carried)
+                stack.enter_context(_watching(target, unit.carried, hold))
             else:
                 target.begin()
-            owner = nesting.owner(protection.is_async)
-            entered = nesting.enter(protection, nesting.Scope(owner, unit, handle))
-            stack.callback(nesting.leave, entered)
-            seat.hold(unit, hooks)
-            stack.callback(seat.let_go_of, unit)
-            result = call(handle)
-            if isinstance(target, Session):
-                target.flush()
-                entities.load_expired(target, result)
+            scope = nesting.Scope(nesting.owner(protection.is_async), unit, handle)
+            stack.callback(nesting.leave, nesting.enter(protection, scope))
+            result = await call(handle)
+            if getattr(target, "closed", False):
+                _refuse_close()
+            # It may roll back and go on after an error of its own, but a conflict means running again.
+            if conflict := unit.conflict():
+                raise conflict
             target.commit()
-            if swallowed := unit.swallowed():
-                raise swallowed
             return result
 
     policy = policy or protection.policy or default_policy()
+    opener.prepare()
     try:
-        return await run_unit(
-            protection.client, policy, options, Carried(entities, arguments, others), attempt
-        )
+        return await run_unit(protection.client, policy, options, carried(), attempt)
     finally:
         if hooks:  # only a commit adds any
             protection.run_hooks(hooks)
 
 
-def _watch(session: Session, carried: Carried) -> None:
-    session.info[_CARRIED] = carried
+def _refuse_close() -> None:
+    raise UsageError(
+        "The function closed its session or connection, so nothing was committed. Leave it open."
+    )
+
+
+@contextmanager
+def _watching(session: Session, carried: Carried, hold: Callable[[Connection], None]) -> Iterator[None]:
     merge = session.merge
 
     def merge_watched(instance: Any, **options: Any) -> Any:
         carried.touch(instance)
         return merge(instance, **options)
 
-    session.merge = merge_watched  # type: ignore[method-assign]
+    session.info[_WATCHED] = (carried, hold)
+    vars(session).update(merge=merge_watched, close=_refuse_close)
+    try:
+        yield
+    finally:
+        del session.info[_WATCHED], session.merge, session.close
 
 
 @event.listens_for(Session, "before_attach")
 def _on_attach(session: Session, instance: object) -> None:
-    if carried := session.info.get(_CARRIED):
-        carried.touch(instance)
+    if watched := session.info.get(_WATCHED):
+        watched[0].touch(instance)
+
+
+@event.listens_for(Session, "after_begin")
+def _on_begin(session: Session, transaction: Any, connection: Connection) -> None:
+    """After the function's own rollback, the session takes another connection from the pool."""
+    if (watched := session.info.get(_WATCHED)) and connection.engine is session.get_bind().engine:
+        watched[1](connection)

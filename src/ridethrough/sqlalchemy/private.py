@@ -10,6 +10,10 @@ from typing import Any
 
 from sqlalchemy.engine import Engine
 
+from ridethrough.engine.guests.carried import refill
+
+STATE_FLAGS = ("key", "identity_token", "session_id", "modified", "expired", "_deleted")
+
 
 def creator_of(engine: Engine) -> Callable[[Any], Any]:
     return engine.pool._invoke_creator
@@ -81,20 +85,35 @@ def buffer_rows(adapted: Any, rows: list[Any]) -> None:
     adapted._rows = deque(rows)
 
 
+def queued_members(state: Any) -> dict[str, list[Any]]:
+    """What backrefs have added to collections that are not loaded."""
+    return {key: list(queue.added_items) for key, queue in vars(state).get("_pending_mutations", {}).items()}
+
+
 def session_state(state: Any) -> Callable[[], None]:
     """A function that gives an InstanceState back its identity and its record of unsaved changes."""
-    kept = {
-        name: getattr(state, name) for name in ("key", "identity_token", "modified", "expired", "_deleted")
-    }
-    committed, expired = dict(state.committed_state), set(state.expired_attributes)
+    kept = {name: getattr(state, name) for name in STATE_FLAGS}
+    committed, expired, parents = (
+        dict(state.committed_state),
+        set(state.expired_attributes),
+        dict(state.parents),
+    )
+    queues = vars(state).get("_pending_mutations", {})
+    queued = [
+        (key, queue, list(queue.added_items), list(queue.deleted_items)) for key, queue in queues.items()
+    ]
 
     def restore() -> None:
         for name, value in kept.items():
             setattr(state, name, value)
-        state.committed_state.clear()
-        state.committed_state.update(committed)
-        state.expired_attributes.clear()
-        state.expired_attributes.update(expired)
+        refill(state.committed_state, committed)
+        refill(state.expired_attributes, expired)
+        refill(state.parents, parents)
+        state._pending_mutations.clear()
+        for key, queue, added, deleted in queued:
+            state._pending_mutations[key] = again = type(queue)()
+            again.added_items.update(added)
+            again.deleted_items.update(deleted)
 
     return restore
 

@@ -174,15 +174,18 @@ class Protection:
 
         return greenlet_spawn(drive, work)
 
+    def wait_for(self, result: Any) -> Any:
+        """From inside a hook: what the user's function gave, awaited if the engine is async."""
+        if not self.is_async:
+            return result
+        from sqlalchemy.util import await_only
+
+        return await_only(result)
+
     def run_hooks(self, hooks: list[Hook]) -> None:
-        if self.is_async:
-            from sqlalchemy.util import await_only
+        (self.wait_for if self.is_async else drive)(run_hooks(hooks, await_results=self.is_async))
 
-            await_only(run_hooks(hooks, await_results=True))
-        else:
-            drive(run_hooks(hooks, await_results=False))
-
-    def _step(self, step: Coroutine[Any, Any, Any]) -> Any:
+    def step(self, step: Coroutine[Any, Any, Any]) -> Any:
         try:
             return drive(step)
         except RetryExhausted:
@@ -195,7 +198,7 @@ class Protection:
         self._dialler.note_caller()
         reset = pool_record.set(connection_record)
         try:
-            line = self._step(connect(self.client, self.policy or default_policy()))
+            line = self.step(connect(self.client, self.policy or default_policy()))
         finally:
             pool_record.reset(reset)
         if connection_record is not None:
@@ -243,7 +246,7 @@ class Protection:
     # Statements
 
     def _context_class(self, base: Any) -> type:
-        step = self._step
+        step = self.step
 
         class Context(base):  # type: ignore[misc]
             def create_cursor(self) -> Any:
@@ -257,7 +260,7 @@ class Protection:
         if context is None or (seat := seat_of(private.fairy_of(context))) is None:
             run(cursor)
         else:
-            self._step(seat.guest.execute(Work(context, run, *statement)))
+            self.step(seat.guest.execute(Work(context, run, *statement)))
 
     def _do_execute(self, own: Any, cursor: Any, sql: str, params: Any, context: Any = None) -> None:
         self._execute(cursor, context, lambda cursor: own(cursor, sql, params, context), sql, params, True)
@@ -275,7 +278,7 @@ class Protection:
             own(fairy)
             return
         hooks, seat.hooks = seat.hooks, []
-        self._step(seat.guest.commit(lambda: own(fairy)))
+        self.step(seat.guest.commit(lambda: own(fairy)))
         if seat.committed_hooks is not None:
             seat.committed_hooks += hooks
             return
@@ -290,7 +293,7 @@ class Protection:
             own(fairy)
             return
         seat.hooks, seat.hooks_at = [], {}
-        self._step(seat.guest.roll_back(lambda: own(fairy)))
+        self.step(seat.guest.roll_back(lambda: own(fairy)))
 
     def _do_savepoint(self, own: Any, connection: Any, name: str) -> None:
         own(connection, name)

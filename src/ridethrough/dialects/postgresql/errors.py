@@ -41,6 +41,12 @@ _FAULTS = {
     "53300": Fault.CROWDED,
     "25001": Fault.NEEDS_AUTOCOMMIT,
     "2D000": Fault.NEEDS_AUTOCOMMIT,
+    "57014": Fault.TOO_BIG,
+    "25P04": Fault.TOO_BIG,
+    "53200": Fault.TOO_BIG,
+    "54000": Fault.TOO_BIG,
+    "54001": Fault.TOO_BIG,
+    "21000": Fault.SAME_ROW_TWICE,
     "RT001": Fault.SLOT_REFUSED,
     "RT003": Fault.STALE_SERVER,
     "3F000": Fault.NO_LEDGER,
@@ -54,7 +60,10 @@ _HOPELESS = re.compile(
     r"authentication (method|failed)|no password supplied|no such (database|user)|no pg_hba\.conf entry"
     r'|(database|role) ".*" does not exist|certificate|private key|does not support SSL|SSL required'
     r"|channel binding|invalid \w+ value|invalid integer value|unsupported startup parameter|weak sslmode"
+    r"|number of parameters must"
 )
+
+_TOO_MANY_PARAMETERS = re.compile(r"number of (parameters must be between|query arguments cannot exceed)")
 
 _CONNECTION_ERRORS = {
     ("psycopg", "OperationalError"),
@@ -87,6 +96,8 @@ def fault(error: BaseException) -> Fault | None:
         return Fault.STALE_PLAN
     if code == "42704" and WROTE in str(error):
         return Fault.WROTE
+    if code is None and _TOO_MANY_PARAMETERS.search(str(unwrapped(error)[-1])):
+        return Fault.TOO_BIG
     return _FAULTS.get(code or "")
 
 

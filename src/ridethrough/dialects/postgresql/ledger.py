@@ -5,7 +5,20 @@ from importlib.resources import files
 
 from ridethrough.dialects.base import Command, Receipt
 
-__all__ = ["FIND_LEDGER", "HELLO", "LEDGER_FORMAT", "counts", "evict", "install", "mark", "seal", "tidy"]
+__all__ = [
+    "FIND_LEDGER",
+    "HELLO",
+    "LEDGER_FORMAT",
+    "advance",
+    "claim",
+    "complete",
+    "counts",
+    "evict",
+    "install",
+    "mark",
+    "seal",
+    "tidy",
+]
 
 LEDGER_FORMAT = 1
 
@@ -75,6 +88,35 @@ def tidy(retired: Sequence[str]) -> list[Command]:
         _BEGIN,
         _set_local("synchronous_commit", "off"),  # losing this work costs nothing, so no caller waits for it
         _set_local("lock_timeout", "'100ms'"),
-        Command("tidy", b"SELECT ridethrough.retire($1), ridethrough.purge()", _array(retired)),
+        Command(
+            "tidy",
+            b"SELECT ridethrough.retire($1), ridethrough.purge(), ridethrough.expire()",
+            _array(retired),
+        ),
         _END,
     ]
+
+
+# Every parameter of these is text, so that any driver can bind it.
+
+
+def _texts(*values: object) -> tuple[bytes, ...]:
+    return tuple(str(value).encode() for value in values)
+
+
+def claim(place: tuple[str, str], fingerprint: str, seconds: float, wait: bool) -> Command:
+    sql = b"""SELECT state, encode(result, 'hex') FROM ridethrough.claim(
+    decode($1, 'hex'), decode($2, 'hex'), decode($3, 'hex'), $4::text::float8, $5::text::boolean)"""
+    return Command("claim", sql, _texts(*place, fingerprint, seconds, wait), recurs=True, answers=True)
+
+
+def complete(place: tuple[str, str], result: bytes) -> Command:
+    sql = b"SELECT ridethrough.complete(decode($1, 'hex'), decode($2, 'hex'), decode($3, 'hex'))"
+    return Command("complete", sql, _texts(*place, result.hex()), recurs=True)
+
+
+def advance(place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None) -> Command:
+    sql = b"""SELECT moved, done, encode(digest, 'hex'), finished FROM ridethrough.advance(
+    decode($1, 'hex'), decode($2, 'hex'), $3::text::bigint, decode($4, 'hex'), $5::text::bigint,
+    decode($6, 'hex'), nullif($7, '')::float8)"""
+    return Command("advance", sql, _texts(*place, *move, seconds or ""), recurs=True, answers=True)

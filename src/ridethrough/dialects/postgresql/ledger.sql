@@ -1,5 +1,6 @@
 -- The ridethrough ledger, format 1. A second run, by any role, changes and locks no table.
--- Errors: RT001 slot refused (run again on a new slot), RT003 not the current primary, 22023 bad argument.
+-- Errors: RT001 slot refused (run again on a new slot), RT002 no claim on the key,
+-- RT003 not the current primary, 22023 bad argument.
 DO $install$
 DECLARE
     stray record;
@@ -34,6 +35,40 @@ CREATE TABLE ridethrough.slot (
 -- It is a sequence because a sequence is read past the snapshot of an old transaction.
 EXECUTE format('CREATE SEQUENCE ridethrough.horizon MINVALUE 0 START %s',
                floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint);
+
+-- Keys belong to the role that made them. scope and key are UTF-8, result is MessagePack.
+CREATE TABLE ridethrough.request (
+    owner       name NOT NULL,
+    scope       bytea NOT NULL,
+    key         bytea NOT NULL,
+    fingerprint bytea NOT NULL,
+    result      bytea,  -- NULL until complete(), in the same transaction
+    expires     timestamptz NOT NULL,
+    PRIMARY KEY (owner, scope, key)
+);
+CREATE INDEX ON ridethrough.request (expires);
+
+-- An unfinished batch never expires: a runner that found no row would start again from the first item.
+CREATE TABLE ridethrough.batch (
+    owner   name NOT NULL,
+    scope   bytea NOT NULL,
+    key     bytea NOT NULL,
+    done    bigint NOT NULL,
+    digest  bytea NOT NULL,  -- of the function's name and the items done
+    expires timestamptz,     -- NULL until it has finished
+    PRIMARY KEY (owner, scope, key)
+) WITH (fillfactor = 50);
+
+-- The role that called, after any SET ROLE. current_user would be the owner of the function.
+CREATE FUNCTION ridethrough.caller() RETURNS name LANGUAGE sql STABLE AS
+$$ SELECT coalesce(nullif(current_setting('role'), 'none')::name, session_user) $$;
+
+-- Make this commit wait for the synchronous standby, and let a cancelled wait's WARNING through.
+CREATE FUNCTION ridethrough.insist() RETURNS void LANGUAGE sql AS $$
+    SELECT set_config('synchronous_commit', 'on', true)
+    WHERE current_setting('synchronous_commit') <> 'remote_apply';
+    SELECT set_config('client_min_messages', 'warning', true);
+$$;
 
 -- A slot is 48 bits of server time in ms, then 80 random bits. Whoever knows it can mark it, and
 -- every role can read the table and application_name, so both show only a hash of it.
@@ -110,10 +145,7 @@ BEGIN
     ELSIF (here.timeline >= p_timeline) IS NOT TRUE THEN
         RAISE 'ridethrough: this server is a standby or a former primary' USING ERRCODE = 'RT003';
     END IF;
-    IF current_setting('synchronous_commit') <> 'remote_apply' THEN
-        PERFORM set_config('synchronous_commit', 'on', true);
-    END IF;
-    PERFORM set_config('client_min_messages', 'warning', true);
+    PERFORM ridethrough.insist();
     INSERT INTO ridethrough.slot AS s VALUES (ridethrough.row_id(p_slot), 0, false, clock_timestamp())
     ON CONFLICT (id) DO UPDATE SET open = false, touched = excluded.touched
     RETURNING n INTO v_n;
@@ -138,6 +170,92 @@ CREATE FUNCTION ridethrough.retire(p_slots uuid[]) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     DELETE FROM ridethrough.slot
     WHERE open AND id = ANY (ARRAY(SELECT ridethrough.row_id(slot) FROM unnest(p_slots) AS slot))
+$$;
+
+-- Before a keyed function. state is new, replay, mismatch, or busy (running elsewhere, and not p_wait).
+CREATE FUNCTION ridethrough.claim(p_scope bytea, p_key bytea, p_fingerprint bytea, p_seconds float8,
+                                  p_wait boolean, OUT state text, OUT result bytea)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_owner name := ridethrough.caller();
+    v_lock  bigint := hashtextextended(v_owner || '/' || encode(p_scope, 'hex') || '/' || encode(p_key, 'hex'), 0);
+    v_held  boolean := true;
+    v_now   timestamptz;
+    seen    ridethrough.request;
+BEGIN
+    -- The primary key makes the function run once. This lock only lets a caller decline to wait.
+    IF p_wait THEN
+        PERFORM pg_advisory_xact_lock(v_lock);
+    ELSE
+        v_held := pg_try_advisory_xact_lock(v_lock);
+    END IF;
+    v_now := clock_timestamp();
+    IF v_held THEN  -- raises 40001 if the winner committed after this transaction's snapshot
+        INSERT INTO ridethrough.request AS r
+        VALUES (v_owner, p_scope, p_key, p_fingerprint, NULL, v_now + make_interval(secs => p_seconds))
+        ON CONFLICT (owner, scope, key) DO UPDATE
+            SET fingerprint = excluded.fingerprint, result = NULL, expires = excluded.expires
+            WHERE r.expires <= v_now;
+        IF FOUND THEN
+            state := 'new';
+            RETURN;
+        END IF;
+    END IF;
+    SELECT * INTO seen FROM ridethrough.request r
+    WHERE (r.owner, r.scope, r.key) = (v_owner, p_scope, p_key) AND r.expires > v_now;
+    state := CASE WHEN seen.fingerprint <> p_fingerprint THEN 'mismatch'
+                  WHEN seen.result IS NULL THEN 'busy' ELSE 'replay' END;
+    IF state = 'replay' THEN  -- its marked COMMIT then waits until the standby has the first one too
+        result := seen.result;
+        PERFORM ridethrough.insist();
+    END IF;
+END $$;
+
+-- After the function. An upsert for the reason given in mark().
+CREATE FUNCTION ridethrough.complete(p_scope bytea, p_key bytea, p_result bytea) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_done boolean;
+BEGIN
+    INSERT INTO ridethrough.request AS r VALUES (ridethrough.caller(), p_scope, p_key, '', NULL, now())
+    ON CONFLICT (owner, scope, key) DO UPDATE SET result = p_result WHERE r.result IS NULL
+    RETURNING r.result IS NOT NULL INTO v_done;
+    IF v_done IS NOT TRUE THEN
+        RAISE 'ridethrough: the function rolled back the claim on its key' USING ERRCODE = 'RT002';
+    END IF;
+END $$;
+
+-- Before a batch's chunk: move its position on if it is where the runner thinks, and say where it is.
+-- The row stays locked, so that runners take turns. p_seconds is given with the last chunk.
+CREATE FUNCTION ridethrough.advance(p_scope bytea, p_key bytea, p_from bigint, p_before bytea, p_to bigint,
+                                    p_after bytea, p_seconds float8,
+                                    OUT moved boolean, OUT done bigint, OUT digest bytea, OUT finished boolean)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_owner name := ridethrough.caller();
+    v_now   timestamptz := clock_timestamp();
+BEGIN
+    DELETE FROM ridethrough.batch b
+    WHERE p_from = 0 AND (b.owner, b.scope, b.key) = (v_owner, p_scope, p_key) AND b.expires <= v_now;
+    INSERT INTO ridethrough.batch AS b VALUES (v_owner, p_scope, p_key, 0, p_before, NULL)
+    ON CONFLICT (owner, scope, key) DO UPDATE SET done = b.done
+    RETURNING b.done, b.digest, b.expires IS NOT NULL INTO done, digest, finished;
+    moved := (done, digest, finished) = (p_from, p_before, false);
+    IF moved THEN
+        UPDATE ridethrough.batch b
+        SET done = p_to, digest = p_after, expires = v_now + make_interval(secs => p_seconds)
+        WHERE (b.owner, b.scope, b.key) = (v_owner, p_scope, p_key);
+    END IF;
+END $$;
+
+-- Deletes up to p_limit expired keys, and finished batches that have expired.
+CREATE FUNCTION ridethrough.expire(p_limit int DEFAULT 5000) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    DELETE FROM ridethrough.request WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM ridethrough.request WHERE expires <= now()
+        ORDER BY expires LIMIT p_limit FOR UPDATE SKIP LOCKED));
+    DELETE FROM ridethrough.batch WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM ridethrough.batch WHERE expires <= now() LIMIT p_limit FOR UPDATE SKIP LOCKED));
 $$;
 
 -- Deletes up to p_limit idle slots, and writes nothing if there are none. Call it in its own READ
@@ -175,4 +293,19 @@ GRANT USAGE ON SCHEMA ridethrough TO PUBLIC;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA ridethrough TO PUBLIC;
 -- These hold no secret, and any role's pg_dump that worked before must go on working.
 GRANT SELECT ON ridethrough.slot, ridethrough.horizon TO PUBLIC;
+-- These hold results, so they go only to roles that can read all the other tables or, in an empty
+-- database, are due to.
+FOR stray IN
+    WITH theirs AS (
+        SELECT c.oid FROM pg_class c JOIN pg_namespace s ON s.oid = c.relnamespace
+        WHERE c.relkind IN ('r', 'p') AND s.nspname !~ '^(pg_|information_schema$|ridethrough$)'
+          AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.objid = c.oid AND d.deptype = 'e'))
+    SELECT r.rolname FROM pg_roles r
+    WHERE NOT r.rolsuper AND r.rolname !~ '^pg_' AND coalesce(
+        (SELECT bool_and(has_table_privilege(r.oid, t.oid, 'SELECT')) FROM theirs t),
+        EXISTS (SELECT FROM pg_default_acl d, aclexplode(d.defaclacl) a
+                WHERE d.defaclobjtype = 'r' AND a.grantee = r.oid AND a.privilege_type = 'SELECT'))
+LOOP
+    EXECUTE format('GRANT SELECT ON ridethrough.request, ridethrough.batch TO %I', stray.rolname);
+END LOOP;
 END $install$

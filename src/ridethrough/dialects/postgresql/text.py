@@ -40,6 +40,7 @@ _SESSION_STATE = re.compile(
     | \bset_config(?=\ ?\(([^()]|\([^()]*\))*,\ ?false\ ?\))""",
     re.VERBOSE,
 )
+_MAY_SET_STATE = re.compile(r"\bset_config(?! ?\(([^()]|\([^()]*\))*, ?true ?\))")
 _DEFINITION = re.compile(r"(create|alter|grant|revoke|comment)\b(?!.{0,20}\btemp(orary)?\b)")
 
 
@@ -58,6 +59,8 @@ def _read(sql: bytes) -> Text:
         is_query=len(statements) == 1 and not writes and bool(_QUERY.match(statements[0])),
         is_script=len(statements) > 1,
         controls_transaction=any(map(_CONTROL.match, statements)),
+        may_set_state=bool(_MAY_SET_STATE.search(code)),
+        redefines=any(each.startswith(("create", "alter", "drop")) for each in statements),
         undoes=any(each.startswith("rollback") for each in statements),
         copies=any(map(_COPY.match, statements)),
         session_state=next((found.group().strip().upper() for found in state if found), None),

@@ -64,6 +64,8 @@ class PsycopgGuestLink(GuestLinkBase, PsycopgLink):
         return STATUS[self._pgconn.transaction_status]
 
     def bind(self, work: Work, with_commands: bool) -> GuestStatement:
+        if work.text.redefines:
+            self._prepared.clear()
         if with_commands and work.is_plain and not (work.text.is_script or work.text.copies):
             cursor = work.cursor()
             # A cursor that overrides `execute`, as instrumentation does, must have it called.

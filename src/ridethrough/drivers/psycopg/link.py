@@ -1,7 +1,7 @@
 """A psycopg connection as the engine's `Link`, on libpq's pipeline mode."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Generator, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -59,7 +59,10 @@ class PsycopgLink:
         connection.add_notice_handler(partial(_note_replication_warning, self._replication_warnings))
 
     def encode(self, sql: Any, params: Any) -> PsycopgStatement:
-        return PsycopgStatement(self.connection, sql, params)
+        statement = PsycopgStatement(self.connection, sql, params)
+        if statement.text.redefines:
+            self._prepared.clear()
+        return statement
 
     def identify(self, backend: int) -> bool:
         is_direct = backend == self._pgconn.backend_pid
@@ -105,6 +108,7 @@ class PsycopgLink:
         pgconn, prepared = self._pgconn, self._prepared
         # For each result to come: None for a step's own, or what to record when a preparation succeeds.
         expected: list[Any] = []
+        preparing: dict[Hashable, bytes] = {}
         unsent = None
         clears = prepared.needs_clearing and pgconn.transaction_status == _IDLE
         pgconn.enter_pipeline_mode()
@@ -115,7 +119,7 @@ class PsycopgLink:
             private.forget_prepared(self.connection)
         try:
             for step in steps:
-                self._send(step, expected)
+                self._send(step, expected, preparing)
         except psycopg.OperationalError as error:
             if pgconn.status == _BAD:
                 raise
@@ -124,17 +128,20 @@ class PsycopgLink:
         pgconn.pipeline_sync()
         return await self._receive(expected, results) or unsent
 
-    def _send(self, step: Command | PsycopgStatement, expected: list[Any]) -> None:
+    def _send(
+        self, step: Command | PsycopgStatement, expected: list[Any], preparing: dict[Hashable, bytes]
+    ) -> None:
         pgconn, prepared = self._pgconn, self._prepared
         key: Hashable
         if isinstance(step, Command):
             key, types, formats = step.sql, None, None
         else:
             key, types, formats = (step.sql, step.types), step.types, step.formats
-        name = prepared.names.get(key)
+        name = prepared.names.get(key) or preparing.get(key)
         if name is None and step.recurs and (name := prepared.new_name(key)):
             pgconn.send_prepare(name, step.sql, types)
             expected.append((key, name))
+            preparing[key] = name
         if name:
             pgconn.send_query_prepared(name, step.params, formats)
         else:
@@ -147,9 +154,8 @@ class PsycopgLink:
         kinds = iter(expected or ())
         error: Exception | None = None
         try:
-            while pgconn.flush():
-                if await self._wait(READ | WRITE) & READ:
-                    pgconn.consume_input()
+            if pgconn.flush():
+                await self._flush()
             while True:
                 while pgconn.is_busy():
                     await self._wait(READ)
@@ -162,7 +168,7 @@ class PsycopgLink:
                 elif (status := result.status) in _SUCCEEDED:
                     if (kind := next(kinds, None)) is None:
                         results.append(result)
-                    elif kind is not _SKIP:
+                    elif kind is not _SKIP and not self._prepared.needs_clearing:
                         self._prepared.names[kind[0]] = kind[1]
                 elif status == _SYNC:
                     pgconn.exit_pipeline_mode()
@@ -178,6 +184,39 @@ class PsycopgLink:
             if pgconn.notify_handler:
                 pgconn.notify_handler(notification)
         return error
+
+    async def copy_in(self, sql: bytes, data: Iterable[bytearray]) -> int:
+        """Run COPY FROM STDIN, and return the number of rows."""
+        pgconn = self._pgconn
+        results: list[PGresult] = []
+        pgconn.send_query(sql)
+        await self._flush()
+        while pgconn.is_busy():
+            await self._wait(READ)
+            pgconn.consume_input()
+        if (first := pgconn.get_result()) and first.status == _ERROR:
+            await self._receive(None, results)
+            raise private.error_from(first, self.connection.info.encoding)
+        try:
+            for block in data:
+                pgconn.put_copy_data(block)
+                await self._flush()
+        except Exception:  # a value that cannot be written, or the server's own error, which comes next
+            with contextlib.suppress(psycopg.Error):
+                pgconn.put_copy_end(b"the client gave up")
+            error = await self._receive(None, results)
+            if error and not isinstance(error, psycopg.errors.QueryCanceled):
+                raise error from None
+            raise
+        pgconn.put_copy_end()
+        if error := await self._receive(None, results):
+            raise error
+        return results[0].command_tuples or 0
+
+    async def _flush(self) -> None:
+        while self._pgconn.flush():
+            if await self._wait(READ | WRITE) & READ:
+                self._pgconn.consume_input()
 
     async def _wait(self, events: int) -> int:
         self._waiting = True

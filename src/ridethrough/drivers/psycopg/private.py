@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, cast
 
-from psycopg import adapt, errors, pq
+from psycopg import _copy_base, adapt, errors, pq
 from psycopg._queries import PostgresQuery
 from psycopg.abc import Transformer
 from psycopg.pq.abc import PGconn, PGresult
@@ -19,6 +19,9 @@ def convert(transformer: Transformer, sql: Any, params: Any) -> PostgresQuery:
     query = PostgresQuery(transformer)
     query.convert(sql, params)
     return query
+
+
+format_copy_row = _copy_base.format_row_text
 
 
 def error_from(result: PGresult, encoding: str) -> errors.Error:

@@ -1,6 +1,6 @@
 """A user's statement on its way to the server, and its rows on their way back, by psycopg's own rules."""
 
-from typing import Any
+from typing import Any, Self
 
 from psycopg import ProgrammingError, pq
 from psycopg.adapt import Transformer
@@ -8,19 +8,30 @@ from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 
 from ridethrough.dialects import postgresql
+from ridethrough.dialects.base import Text
 from ridethrough.dialects.postgresql.text import read_text
 from ridethrough.drivers.psycopg import private
 
 
 class PsycopgStatement:
-    __slots__ = ("_connection", "_transformer", "formats", "params", "sql", "template", "text", "types")
+    __slots__ = (
+        "_connection",
+        "_query",
+        "_transformer",
+        "formats",
+        "params",
+        "sql",
+        "template",
+        "text",
+        "types",
+    )
 
     recurs = True
 
     def __init__(self, connection: Any, sql: Any, params: Any) -> None:
         self._connection = connection
         self._transformer = Transformer(connection)
-        query = private.convert(self._transformer, sql, params)
+        self._query = query = private.convert(self._transformer, sql, params)
         self.sql, self.params, self.types, self.formats = (
             query.query,
             query.params,
@@ -28,6 +39,34 @@ class PsycopgStatement:
             query.formats,
         )
         self.template, self.text = self.sql, read_text(self.sql)
+
+    @classmethod
+    def numbered(cls, connection: Any, sql: bytes, text: Text, values: list[Any], formats: list[Any]) -> Self:
+        """For SQL of our own making, with `$1` placeholders."""
+        self = cls.__new__(cls)
+        self._connection, self._transformer = connection, Transformer(connection)
+        self.params = self._transformer.dump_sequence(values, formats)
+        self.types, self.formats = self._transformer.types or (), self._transformer.formats
+        self.sql, self.template, self.text = sql, sql, text
+        return self
+
+    def for_each(self, rows: list[Any]) -> list[Self]:
+        """The same statement with each row's parameters."""
+        statements, query = [], self._query
+        for row in rows:
+            query.dump(row)
+            statements.append(each := self.__class__.__new__(self.__class__))
+            each.sql, each.params, each.types, each.formats = (
+                self.sql,
+                query.params,
+                query.types,
+                query.formats,
+            )
+            each.text = self.text
+        return statements
+
+    def tuples(self, result: PGresult) -> list[Any]:
+        return self.rows(result, tuple_row)
 
     def as_cursor(self, number: int) -> "PsycopgStatement":
         self.sql = postgresql.declare_prefix(number) + self.sql

@@ -1,22 +1,23 @@
 """The hooks that a framework calls for one connection: a statement, commit and rollback."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
-from ridethrough.dialects.base import Fault, Text
+from ridethrough.dialects.base import Command, Fault, Row, Text
 from ridethrough.engine.call import Call
 from ridethrough.engine.client import Client, Lease
 from ridethrough.engine.commit import commit, execute_alone
+from ridethrough.engine.errands import ask_in
 from ridethrough.engine.guests.lease import GuestLease
 from ridethrough.engine.guests.ports import GuestLink, Work
-from ridethrough.engine.guests.unit import Unit, current_unit
+from ridethrough.engine.guests.unit import Unit, current_unit, refuse_stray_write
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Status
 from ridethrough.engine.settle import unknown
 from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Phase, Transaction
-from ridethrough.errors import CommitUnknown, Error
+from ridethrough.errors import CommitUnknown, Error, UsageError
 from ridethrough.policy import Budget, RetryPolicy, default_policy
 
 _AUTOCOMMIT = Options()
@@ -59,6 +60,10 @@ class GuestTransaction(Transaction):
         if marks_early and (receipt := self.receipt()):
             self.pending.append(self.dialect.mark(receipt))
             self.label("+")
+
+    def expect_write(self) -> None:
+        refuse_stray_write()
+        super().expect_write()
 
     def require_usable(self) -> None:
         if self.doom and (self.line.is_lost or isinstance(self.doom, Error)):
@@ -124,8 +129,36 @@ class Guest:
             await transaction.run(work, strict=self.unit is not None)
         else:
             await self._run_first(work)
+        self.lease.pinned |= text.may_set_state
         if text.session_state or text.undoes:
             self._note_state(work)
+
+    async def begin(self) -> None:
+        """Send BEGIN now, where work on the driver's own connection would otherwise commit by itself."""
+
+        async def step(transaction: Transaction) -> None:
+            transaction.begin()
+            await transaction.flush()
+
+        budget = self._budget()
+        line = self.lease.line or (await self.lease.ready(budget))[0]
+        if not (self.in_transaction or link_of(line).begins_by_itself):
+            await self._begin_with(step, budget, self._options(line) or _AUTOCOMMIT)
+
+    async def ask(self, make: Callable[[Transaction], Command]) -> tuple[Transaction, Row]:
+        """For an errand: send a command of ours in the framework's transaction."""
+        if self._failure:
+            raise self._failure
+        if transaction := self._ours() or await self._adopt():
+            return await ask_in(transaction, make)
+        budget = self._budget()
+        options = self._options(self.lease.line or (await self.lease.ready(budget))[0])
+        if options is None or self.unmanaged:
+            raise UsageError("A key needs a transaction that the framework has begun.")
+        answer: tuple[Transaction, Row] = await self._begin_with(
+            lambda each: ask_in(each, make), budget, options
+        )
+        return answer
 
     async def commit(self, driver_commit: Callable[[], None]) -> None:
         """Return only if it committed."""
@@ -223,6 +256,8 @@ class Guest:
         book = self.client.ledger.book_for(line) or await self._open_ledger_elsewhere()
         self.transaction = GuestTransaction(self.lease, line, book, self._budget().policy, options)
         self.transaction.adopt()
+        if self.unit:
+            self.unit.owned.append(self.transaction)
         return self.transaction
 
     async def _open_ledger_elsewhere(self) -> Book:
@@ -258,9 +293,16 @@ class Guest:
             await self._run_alone(work, budget)
             return
 
+        await self._begin_with(lambda transaction: transaction.run(work, strict=False), budget, options)
+
+    async def _begin_with(
+        self, step: Callable[[Any], Awaitable[Any]], budget: Budget, options: Options
+    ) -> Any:
+        answers = []
+
         async def first(transaction: Any) -> Exception | None:
             try:
-                await transaction.run(work, strict=False)
+                answers.append(await step(transaction))
             except Exception as error:
                 if _is_about_the_connection(transaction, error):
                     raise
@@ -275,9 +317,10 @@ class Guest:
             raise
         self.transaction = cast(GuestTransaction, transaction)
         if self.unit:
-            self.unit.own = transaction
+            self.unit.owned.append(transaction)
         if error:
             raise error
+        return answers[-1]
 
     async def _run_alone(self, work: Work, budget: Budget) -> None:
         async def alone(transaction: Transaction) -> None:

@@ -38,6 +38,10 @@ class GuestLink(Link, Protocol):
     def commits_alone(self) -> bool:
         """Whether the driver must send COMMIT itself, so that nothing can travel with it."""
 
+    @property
+    def begins_by_itself(self) -> bool:
+        """Whether the driver sends BEGIN before any statement, even one that the framework does not see."""
+
     def mode(self) -> Options | None:
         """The transactions that the driver is set to begin, or None for autocommit."""
 

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
+from ridethrough.engine.call import FREE_RERUNS
 from ridethrough.engine.client import Client
 from ridethrough.engine.options import Options
 from ridethrough.engine.transaction import Phase, Transaction
-from ridethrough.errors import Error, RetryExhausted
+from ridethrough.errors import Error, RetryExhausted, UsageError
 from ridethrough.policy import Budget, RetryPolicy, involves_doubt
 
 if TYPE_CHECKING:
@@ -25,6 +26,14 @@ def current_unit() -> "Unit | None":
     return unit if unit and unit.is_open else None
 
 
+def refuse_stray_write() -> None:
+    if (unit := _current.get()) and unit.failed and not unit.saved:
+        raise UsageError(
+            "This task was started by an attempt that was rolled back, so its write would be made again by "
+            "the rerun's. Start it from on_commit."
+        )
+
+
 class Unit:
     """One attempt at a function, which hears of every transaction that a guest runs meanwhile."""
 
@@ -36,10 +45,21 @@ class Unit:
         self.outer = current_unit()
         self.is_open = True
         self.transactions: list[Transaction] = []
-        self.own: Transaction | None = None
-        self.saved = False
+        self.owned: list[Transaction] = []
+        """Those on the function's own connection."""
+        self.saved = self.was_closed = self.failed = False
         self.can_rerun = True
         self._pinned: Guest | None = None
+
+    @property
+    def own(self) -> Transaction | None:
+        return self.owned[-1] if self.owned else None
+
+    def conflict(self) -> Exception | None:
+        """A transient error that ended one of its own transactions, whether or not the function caught it."""
+        return next(
+            (each.doom for each in self.owned if each.doom and self.budget.policy.classify(each.doom)), None
+        )
 
     @property
     def phase(self) -> Phase:
@@ -50,7 +70,7 @@ class Unit:
         """Make this the function's own connection."""
         was_pinned, outer, guest.unit = guest.lease.pinned, guest.unit, self
         self._pinned = guest if was_pinned else None
-        self.can_rerun = not guest.in_transaction  # we could not undo work that came before the function
+        self.can_rerun &= not guest.in_transaction  # we could not undo work that came before the function
         try:
             yield
         finally:
@@ -67,6 +87,9 @@ class Unit:
         """The error for which the framework rolled back, if the function returned all the same."""
         return self.own.doom if self.own and self.own.phase is Phase.ROLLED_BACK else None
 
+    def note_closed(self) -> None:
+        self.was_closed = not self.saved
+
     def transient_cause(self, raised: Exception) -> Exception | None:
         if self.saved:
             if not involves_doubt(raised):
@@ -74,7 +97,7 @@ class Unit:
                     "Work that was committed before this error is saved, so nothing was run again."
                 )
             return None
-        doom = self.own.doom if self.own else None
+        doom = self.conflict() or (self.own.doom if self.own else None)
         lost_state = self._pinned is not None and self._pinned.lease.line is None
         if not self.can_rerun or lost_state or involves_doubt(raised) or isinstance(doom, Error):
             return None
@@ -91,18 +114,23 @@ async def run_unit(
     attempt: Callable[[Unit], Awaitable[T]],
 ) -> T:
     budget, forks = Budget(policy, client.now()), client.forks
+    free_reruns = FREE_RERUNS
     while True:
         unit = Unit(budget, options, carried)
         reset = _current.set(unit)
         try:
             return await attempt(unit)
         except Exception as error:
+            unit.failed = True
             client.refuse_in_child(forks, error)
             if (cause := unit.transient_cause(error)) is None:
+                if carried.restores_on_failure and not unit.saved:
+                    carried.restore()
                 raise
             now = client.now()
             try:
-                delay = budget.spend(cause, now)
+                is_free = bool(unit.own and unit.own.reruns_free) and (free_reruns := free_reruns - 1) >= 0
+                delay = 0.0 if is_free else budget.spend(cause, now)
             except RetryExhausted:
                 client.reporter.counts["exhausted"] += 1
                 raise
@@ -112,8 +140,9 @@ async def run_unit(
         carried.reset()
         if any(transaction.line.is_lost for transaction in unit.transactions):
             delay = 0.0  # the gate does the waiting
-        client.reporter.emit(budget.retry(cause, delay, now))
-        await client.sleep(delay)
+        if not is_free:
+            client.reporter.emit(budget.retry(cause, delay, now))
+            await client.sleep(delay)
 
 
 @contextmanager

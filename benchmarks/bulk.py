@@ -1,0 +1,101 @@
+"""Bulk writes, keys and batches beside their peers. Arguments filter the rows."""
+
+import asyncio
+import datetime
+import itertools
+import subprocess
+import sys
+from decimal import Decimal
+
+import psycopg
+from support import SETTINGS, race, repeat, report
+
+from ridethrough import AsyncDatabase, Database
+from ridethrough.lab import Cluster
+
+TABLE = "CREATE TABLE sales (id bigint PRIMARY KEY, name text, price numeric, sold timestamptz)"
+COLUMNS = ["id", "name", "price", "sold"]
+INSERT = "INSERT INTO sales VALUES (%s, %s, %s, %s)"
+UPSERT = f"{INSERT} ON CONFLICT (id) DO UPDATE SET " + ", ".join(f"{n} = excluded.{n}" for n in COLUMNS[1:])
+IMPORT = """
+import sys, time, ridethrough
+db, count, began = ridethrough.Database(sys.argv[1]), int(sys.argv[2]), time.perf_counter()
+db.execute("TRUNCATE sales")
+rows = ((n, f"name {n}") for n in range(count))
+db.run_batch(lambda tx, chunk: tx.insert_many("sales", ["id", "name"], chunk), rows, key=str(count))
+peak = next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line)
+print(f"a batch of {count:,} rows: {time.perf_counter() - began:.1f} s, at most {int(peak) / 1000:.0f} MB")
+"""
+
+
+def bulk(url, count, upserts, is_async):
+    now = datetime.datetime.now(datetime.UTC)
+    rows = [(n, f"name {n}", Decimal(n) / 100, now) for n in range(count)]
+
+    def emptied(call):
+        return lambda: (upserts or bare.execute("TRUNCATE sales"), bare.commit(), call(), bare.commit())
+
+    def copy():
+        with bare.cursor().copy("COPY sales FROM STDIN") as writer:
+            for row in rows:
+                writer.write_row(row)
+
+    def ours():
+        result = (
+            db.upsert_many("sales", COLUMNS, rows, ["id"])
+            if upserts
+            else db.insert_many("sales", COLUMNS, rows)
+        )
+        return runner.run(result) if is_async else result
+
+    with psycopg.connect(url) as bare, asyncio.Runner() as runner:
+        db = (AsyncDatabase if is_async else Database)(url)
+        calls = {
+            "ours": ours,
+            "executemany": lambda: bare.cursor().executemany(UPSERT if upserts else INSERT, rows),
+        }
+        calls |= {} if upserts else {"COPY": copy}
+        rates = race({name: repeat(emptied(call)) for name, call in calls.items()}, rounds=5, warm_ups=1)
+        runner.run(db.close()) if is_async else db.close()
+        return rates
+
+
+def keys(cluster):
+    numbers = itertools.count(-1, -1)
+
+    def sell(tx, number):
+        return tx.fetch_value("INSERT INTO sales (id) VALUES (%s) RETURNING id", (number,))
+
+    cluster.primary.query("CREATE DATABASE crowded")
+    with Database(cluster.url) as few, Database(cluster.url_via(cluster.primary, database="crowded")) as many:
+        many.execute(TABLE)
+        many.execute("""INSERT INTO ridethrough.request SELECT current_user, '', md5(n::text)::bytea, '', '',
+            now() + interval '1 day' FROM generate_series(1, 1000000) n""")
+        calls = {
+            "ours": lambda: many.run(sell, number := next(numbers), key=f"{hash(str(number)):x}"),
+            "with few keys stored": lambda: few.run(
+                sell, number := next(numbers), key=f"{hash(str(number)):x}"
+            ),
+            "with no key": lambda: few.run(sell, next(numbers)),
+        }
+        return race({name: repeat(call) for name, call in calls.items()})
+
+
+def main():
+    def wanted(title):
+        return all(word in title for word in sys.argv[1:])
+
+    with Cluster(standbys=0, settings=SETTINGS | {"max_wal_size": "4GB"}) as cluster:
+        cluster.primary.query(TABLE)
+        for count, upserts, is_async in itertools.product((100_000, 50), (False, True), (False, True)):
+            call = "upsert_many" if upserts else "insert_many"
+            if wanted(title := f"{call}, {count:,} rows, {'asyncio' if is_async else 'blocking'}"):
+                report(title, bulk(cluster.url, count, upserts, is_async))
+        if wanted(title := "a keyed call, a million keys stored"):
+            report(title, keys(cluster))
+        for count in (250_000, 1_000_000) if wanted("batch") else ():
+            subprocess.run([sys.executable, "-c", IMPORT, cluster.url, str(count)], check=True)
+
+
+if __name__ == "__main__":
+    main()
