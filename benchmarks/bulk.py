@@ -28,12 +28,18 @@ print(f"a batch of {count:,} rows: {time.perf_counter() - began:.1f} s, at most 
 """
 
 
-def bulk(url, count, upserts, is_async):
+def bulk(url, count, work, is_async):
+    upserts = "upsert" in work
     now = datetime.datetime.now(datetime.UTC)
     rows = [(n, f"name {n}", Decimal(n) / 100, now) for n in range(count)]
 
     def emptied(call):
-        return lambda: (upserts or bare.execute("TRUNCATE sales"), bare.commit(), call(), bare.commit())
+        return lambda: (
+            "existing" in work or bare.execute("TRUNCATE sales"),
+            bare.commit(),
+            call(),
+            bare.commit(),
+        )
 
     def copy():
         with bare.cursor().copy("COPY sales FROM STDIN") as writer:
@@ -87,10 +93,10 @@ def main():
 
     with Cluster(standbys=0, settings=SETTINGS | {"max_wal_size": "4GB"}) as cluster:
         cluster.primary.query(TABLE)
-        for count, upserts, is_async in itertools.product((100_000, 50), (False, True), (False, True)):
-            call = "upsert_many" if upserts else "insert_many"
+        works = ("insert_many", "upsert_many, new", "upsert_many, existing")
+        for count, call, is_async in itertools.product((100_000, 50), works, (False, True)):
             if wanted(title := f"{call}, {count:,} rows, {'asyncio' if is_async else 'blocking'}"):
-                report(title, bulk(cluster.url, count, upserts, is_async))
+                report(title, bulk(cluster.url, count, call, is_async))
         if wanted(title := "a keyed call, a million keys stored"):
             report(title, keys(cluster))
         for count in (250_000, 1_000_000) if wanted("batch") else ():

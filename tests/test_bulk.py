@@ -135,3 +135,16 @@ def test_insert_many_stores_what_insert_would(url, direct, relay):
         for kind in kinds:
             db.run(compare, kind)
     assert copies.times_fired > 50
+
+
+@pytest.mark.parametrize("call", ["insert_many", "upsert_many", "execute_many"])
+def test_a_caught_error_does_not_commit_the_rows_before_it(db, direct, call):
+    def body(tx):
+        rows = [*zip(MANY), (object(),)]
+        arguments = {"execute_many": (INSERT, rows), "upsert_many": ("orders", ["item"], rows, "id")}
+        with pytest.raises(psycopg.ProgrammingError, match="adapt"):
+            getattr(tx, call)(*arguments.get(call, ("orders", ["item"], rows)))
+
+    with pytest.raises(psycopg.ProgrammingError, match="savepoint"):
+        db.run(body)
+    assert items(direct) == []

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 from ridethrough.dialects.base import Fault
@@ -18,6 +19,7 @@ Table = str | Sequence[str]
 Names = str | Sequence[str]
 
 _STATEMENTS_AT_ONCE = 1000
+_INSERTS_AT_ONCE = 100
 _ROWS_AT_ONCE = 200_000
 """Of an iterator, which is not held whole."""
 _WORTH_COPYING = 100
@@ -31,12 +33,13 @@ def _chunks(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 async def execute_many(transaction: Transaction, sql: Any, rows: Iterable[Any]) -> Result:
     count = 0
-    for chunk in _chunks(rows, _STATEMENTS_AT_ONCE):
-        first = encode(transaction, Request(sql, chunk[0]))
-        statements = first.for_each(chunk)
-        transaction.before_statement(first.template, first.text)
-        results = (await transaction.send(list(statements))).results[-len(chunk) :]
-        count += sum(max(0, first.rowcount(result)) for result in results)
+    with _all_or_nothing(transaction):
+        for chunk in _chunks(rows, _STATEMENTS_AT_ONCE):
+            first = encode(transaction, Request(sql, chunk[0]))
+            statements = first.for_each(chunk)
+            transaction.before_statement(first.template, first.text)
+            results = (await transaction.send(list(statements))).results[-len(chunk) :]
+            count += sum(max(0, first.rowcount(result)) for result in results)
     return Result(count)
 
 
@@ -59,19 +62,20 @@ async def insert_many(
     target = Target(cast("PsycopgLink", transaction.line.link).connection, table, columns)
     ending, count, given = target.ending(conflicting, returned), 0, 0
     answers: list[Any] = []
-    for part in _chunks(rows, _ROWS_AT_ONCE):
-        part, given = _in_column_order(part, columns), given + len(part)
-        if not ending and len(part) >= _WORTH_COPYING and await _copies_alike(transaction, target, part):
-            count += await _copy(transaction, target, part)
-            continue
-        for chunk in _chunks(part, target.rows_at_once):
-            for statement, result in await _insert(transaction, target, chunk, ending, bool(conflicting)):
-                count += statement.rowcount(result)
-                answers += statement.tuples(result) if returned else ()
-        if returned and len(answers) != given:
-            transaction.misuse(
-                "A trigger or rule skipped rows, so what was returned does not match the input."
-            )
+    with _all_or_nothing(transaction):
+        for part in _chunks(rows, _ROWS_AT_ONCE):
+            part, given = _in_column_order(part, columns), given + len(part)
+            if not ending and len(part) >= _WORTH_COPYING and await _copies_alike(transaction, target, part):
+                count += await _copy(transaction, target, part)
+                continue
+            for chunk in _chunks(part, _INSERTS_AT_ONCE * target.rows_at_once):
+                for statement, result in await _insert(transaction, target, chunk, ending, bool(conflicting)):
+                    count += statement.rowcount(result)
+                    answers += statement.tuples(result) if returned else ()
+            if returned and len(answers) != given:
+                transaction.misuse(
+                    "A trigger or rule skipped rows, so what was returned does not match the input."
+                )
     if returning is None:
         return Result(count)
     return [value for (value,) in answers] if isinstance(returning, str) else answers
@@ -95,18 +99,33 @@ async def _copy(transaction: Transaction, target: "Target", rows: list[Any]) -> 
 async def _insert(
     transaction: Transaction, target: "Target", rows: list[Any], ending: str, upserts: bool
 ) -> list[tuple[Any, Any]]:
-    whole = target.insert(rows, ending)
+    """Each statement with its result."""
+
+    async def send(size: int) -> list[tuple[Any, Any]]:
+        statements = [target.insert(chunk, ending) for chunk in _chunks(rows, size)]
+        transaction.before_statement(statements[0].template, statements[0].text)
+        results = (await transaction.send(list(statements))).results
+        return list(zip(statements, results[-len(statements) :], strict=True))
+
     if not upserts:
-        return [(whole, (await transaction.execute(whole))[0])]
+        return await send(target.rows_at_once)
     try:
         async with savepoint(transaction):
-            return [(whole, (await transaction.execute(whole))[0])]
+            return await send(target.rows_at_once)
     except Exception as error:
         if transaction.doom or transaction.dialect.fault(error) is not Fault.SAME_ROW_TWICE:
             raise
-    # One statement cannot change a row twice. One by one, the last row for a key wins.
-    singles = [target.insert([row], ending) for row in rows]
-    return list(zip(singles, (await transaction.send(list(singles))).results[-len(rows) :], strict=True))
+    return await send(1)  # one statement cannot change a row twice; one by one, the last row for a key wins
+
+
+@contextmanager
+def _all_or_nothing(transaction: Transaction) -> Iterator[None]:
+    """A bad row that only the client saw must not leave the rows before it to be committed."""
+    try:
+        yield
+    except Exception as error:
+        transaction.doom = transaction.doom or error
+        raise
 
 
 def _names(what: str, names: Names) -> tuple[str, ...]:

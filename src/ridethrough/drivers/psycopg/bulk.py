@@ -9,12 +9,12 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from psycopg import sql
-from psycopg.adapt import PyFormat, Transformer
+from psycopg.adapt import Transformer
 from psycopg.types.json import Json, Jsonb
 
 from ridethrough.dialects.base import Text
 from ridethrough.drivers.psycopg import private
-from ridethrough.drivers.psycopg.statement import PsycopgStatement
+from ridethrough.drivers.psycopg.statement import NumberedStatement, PsycopgStatement
 
 Rows = Sequence[Sequence[Any]]
 
@@ -44,7 +44,7 @@ _AGREES: dict[str, set[type]] = {
 _ALWAYS = {str, type(None)}
 _COPY_BYTES = 64 * 1024
 _MOST_PARAMETERS = 30_000
-_MOST_ROWS = 500
+_MOST_ROWS = 200
 _WRITE = Text(writes=True)
 
 
@@ -93,11 +93,8 @@ class Target:
 
     def insert(self, rows: Rows, ending: str) -> PsycopgStatement:
         text = f"INSERT INTO {self._into} VALUES {_placeholders(len(rows), len(self.columns))}{ending}"
-        values = [value for row in rows for value in row]
         encoded = text.encode(self._connection.info.encoding)
-        return PsycopgStatement.numbered(
-            self._connection, encoded, _WRITE, values, [PyFormat.AUTO] * len(values)
-        )
+        return NumberedStatement(self._connection, encoded, _WRITE, rows)
 
     def _quote(self, *parts: str) -> str:
         return sql.Identifier(*parts).as_string(self._connection)

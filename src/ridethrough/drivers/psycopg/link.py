@@ -120,10 +120,12 @@ class PsycopgLink:
         try:
             for step in steps:
                 self._send(step, expected, preparing)
-        except psycopg.OperationalError as error:
+        except Exception as error:
             if pgconn.status == _BAD:
                 raise
-            unsent = error  # libpq refused it, as with too many parameters
+            if not isinstance(error, psycopg.Error | TypeError | ValueError):
+                raise
+            unsent = error  # a value that cannot be encoded, or too many parameters
             diagnose(unsent, None)
         pgconn.pipeline_sync()
         return await self._receive(expected, results) or unsent

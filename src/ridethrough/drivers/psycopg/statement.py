@@ -1,9 +1,10 @@
 """A user's statement on its way to the server, and its rows on their way back, by psycopg's own rules."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from psycopg import ProgrammingError, pq
-from psycopg.adapt import Transformer
+from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 
@@ -39,16 +40,6 @@ class PsycopgStatement:
             query.formats,
         )
         self.template, self.text = self.sql, read_text(self.sql)
-
-    @classmethod
-    def numbered(cls, connection: Any, sql: bytes, text: Text, values: list[Any], formats: list[Any]) -> Self:
-        """For SQL of our own making, with `$1` placeholders."""
-        self = cls.__new__(cls)
-        self._connection, self._transformer = connection, Transformer(connection)
-        self.params = self._transformer.dump_sequence(values, formats)
-        self.types, self.formats = self._transformer.types or (), self._transformer.formats
-        self.sql, self.template, self.text = sql, sql, text
-        return self
 
     def for_each(self, rows: list[Any]) -> list[Self]:
         """The same statement with each row's parameters."""
@@ -95,3 +86,22 @@ class PsycopgStatement:
     def value(self, result: PGresult) -> Any:
         rows = self.rows(result, tuple_row, limit=1)
         return rows[0][0] if rows and rows[0] else None
+
+
+class NumberedStatement(PsycopgStatement):
+    """SQL of our own making, with `$1` placeholders.
+
+    Its values are encoded when the link first asks for them, while the server works on the one before.
+    """
+
+    def __init__(self, connection: Any, sql: bytes, text: Text, rows: Sequence[Sequence[Any]]) -> None:
+        self._connection, self._transformer, self._rows = connection, Transformer(connection), rows
+        self.sql, self.template, self.text = sql, sql, text
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("params", "types", "formats"):
+            raise AttributeError(name)
+        values = [value for row in self._rows for value in row]
+        self.params = self._transformer.dump_sequence(values, [PyFormat.AUTO] * len(values))
+        self.types, self.formats = self._transformer.types or (), self._transformer.formats
+        return getattr(self, name)
