@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from apps import APPS
+from apps import APPS, SQLALCHEMY
 from hypothesis import given
 from hypothesis import strategies as st
 from support import in_thread, items
@@ -151,3 +151,24 @@ db.run_batch(insert, rows, int(sys.argv[2]), "import", lambda done: print(done, 
     assert cluster.primary.query("SELECT count(*), count(DISTINCT n) FROM numbers") == [
         (1_000_000, 1_000_000)
     ]
+
+
+@pytest.mark.parametrize("front_end", SQLALCHEMY)
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_a_function_that_ends_its_chunks_transaction_is_refused(app, direct, key, end):
+    def body(tx, chunk):
+        save(tx, chunk[:1])
+        getattr(tx.savepoint.__self__, end)()
+        save(tx, chunk[1:])
+
+    with pytest.raises(UsageError, match="batch"):
+        app.run_batch(body, NUMBERS, 10, key)
+    assert items(direct) == []
+
+
+@pytest.mark.parametrize("front_end", ["django-persistent"])
+def test_a_chunk_that_django_rolls_back_is_not_counted(app, direct):
+    with pytest.raises(UsageError) as raised:
+        app.run_batch(lambda tx, chunk: (save(tx, chunk), app.connection.set_rollback(True)), NUMBERS, 10)
+    assert (raised.value.items_saved, items(direct)) == (0, [])

@@ -148,3 +148,23 @@ def test_a_caught_error_does_not_commit_the_rows_before_it(db, direct, call):
     with pytest.raises(psycopg.ProgrammingError, match="savepoint"):
         db.run(body)
     assert items(direct) == []
+
+
+def test_a_generator_that_reuses_its_row_or_lives_on_self(url, direct, relay):
+    def rows():
+        row = {}
+        for row["item"] in "ab":
+            yield row
+
+    with Database(url) as db:
+
+        class Importer:
+            @db.transactional
+            def load(self, tx):
+                tx.insert_many("orders", ["item"], self.rows)
+
+        db.insert_many("orders", ["item"], rows())
+        (importer := Importer()).rows, fault = rows(), relay.drop_request("COMMIT")
+        with pytest.raises(UsageError, match="only once"):
+            importer.load()
+    assert (fault.times_fired, items(direct)) == (1, ["a", "b"])

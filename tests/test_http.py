@@ -29,7 +29,7 @@ hold = types.SimpleNamespace(entered=threading.Event(), leave=threading.Event())
 
 
 def caller(request):
-    return request.headers.get("User")
+    return request.headers.get("User") != "anonymous" and request.headers.get("User")
 
 
 def behave(item):
@@ -172,6 +172,7 @@ def test_a_missing_or_malformed_key(client, direct):
 def test_one_callers_key_is_nothing_to_another(client, direct):
     assert post(client, "1").json() != post(client, "1", user="bob").json()
     assert_problem(post(client, "1", "cake"), 422)
+    assert post(client, "1", user="anonymous").status_code == 500
     assert post(client, "1", user=None).status_code == 500
     assert items(direct) == ["tea"] * 2
 
@@ -212,3 +213,30 @@ def test_a_decorator_in_between_is_never_passed_by(url):
     guarded = functools.wraps(view)(lambda: flask.abort(403))
     with pytest.raises(UsageError, match="directly above"):
         for_flask.idempotent(scope=caller)(guarded)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda request: request.get_data(), lambda request: request.stream.read()], ids=range(2)
+)
+def test_flasks_raw_body_is_whole_on_every_attempt(url, direct, relay, read):
+    app, fault = flask.Flask(__name__), relay.drop_request("COMMIT")
+    with Database(url) as db:
+        view = db.transactional(lambda tx: str(tx.fetch_value(INSERT, (read(flask.request).decode(),))))
+        app.post("/")(for_flask.idempotent(scope=lambda request: 1)(view))
+        app.test_client().post("/", data={"a": "1"}, headers={"Idempotency-Key": "1"})
+    assert (fault.times_fired, items(direct)) == (1, ["a=1"])
+
+
+def test_fastapi_drops_the_tasks_and_cookies_of_an_attempt_that_was_rolled_back(url, direct, relay):
+    app, db, ran, fault = fastapi.FastAPI(), Database(url), [], relay.drop_request("COMMIT")
+
+    @app.post("/")
+    @for_starlette.idempotent(scope=lambda request: 1)
+    @db.transactional
+    def view(tx, tasks: fastapi.BackgroundTasks, response: fastapi.Response, item: str = fastapi.Form()):
+        tasks.add_task(ran.append, tx.fetch_value(INSERT, (item,)))
+        response.set_cookie("a", "b")
+
+    with db:
+        response = TestClient(app).post("/", data={"item": "tea"}, headers={"Idempotency-Key": "1"})
+    assert (fault.times_fired, ran, len(response.headers.get_list("set-cookie"))) == (1, [2], 1)

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import datetime
+import enum
 import functools
 import threading
 import uuid
@@ -243,3 +244,43 @@ def test_a_replay_waits_for_the_standby(cluster):
             == [(repeat.result(),)]
             == cluster.primary.query("SELECT id FROM orders WHERE item = 'tea'")
         )
+
+
+def test_the_fingerprint_tells_look_alikes_apart():
+    class Card(pydantic.BaseModel):
+        token: pydantic.SecretStr = pydantic.SecretStr("")
+        hidden: int = pydantic.Field(0, exclude=True)
+        note: str | None = None
+
+    deposit, withdrawal = (dataclasses.make_dataclass(name, ["amount"]) for name in ("Deposit", "Withdrawal"))
+    values = [
+        Card(),
+        Card(token="a"),
+        Card(token="b"),
+        Card(hidden=1),
+        Card(note=None),
+        deposit(1),
+        withdrawal(1),
+    ]
+    values += [enum.Enum("A", "X").X, enum.Enum("B", "X").X, 1, True, {1: 2}, {1: 3}, {1, "a"}]
+    assert len({encoding.digest(value) for value in values}) == len(values)
+    assert encoding.digest({1: {"a", "b"}, 2: 0}) == encoding.digest({2: 0, 1: {"b", "a"}})
+
+
+def test_stored_fingerprints_results_and_batch_digests_keep_their_bytes():
+    """Keys and progress that users have stored depend on these."""
+    value = {"b": [1, "é", None], "a": Decimal("1.50"), "c": Model(total=2)}
+    assert encoding.canonical(value).hex() == (
+        "83a161a4312e3530a1629301a2c3a9c0a16393a54d6f64656c81a5746f74616ca13291a5746f74616c"
+    )
+    assert encoding.ResultCodec(lambda: None).decode(bytes.fromhex("9201a174")) == [1, "t"]
+
+
+def test_a_keyed_function_may_take_another_role(db, direct, database):
+    direct.query(f"CREATE ROLE tenant_{database}")
+
+    def body(tx):
+        tx.execute(f"SET LOCAL ROLE tenant_{database}")
+        return tx.fetch_value("SELECT pg_current_xact_id()::text")
+
+    assert db.run(body, key="k") == db.run(body, key="k")

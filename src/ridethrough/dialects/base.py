@@ -157,9 +157,9 @@ class Dialect(Protocol):
     def tidy(self, retired: Sequence[str]) -> list[Command]: ...
 
     def claim(self, place: tuple[str, str], fingerprint: str, seconds: float, wait: bool) -> Command:
-        """Answers with new, replay, mismatch or busy, and the stored result in hex."""
+        """Answers with new and the key's owner, replay and the result (both in hex), mismatch or busy."""
 
-    def complete(self, place: tuple[str, str], result: bytes) -> Command: ...
+    def complete(self, owner: str, place: tuple[str, str], result: bytes) -> Command: ...
     def advance(
         self, place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None
     ) -> Command:

@@ -70,7 +70,7 @@ def transactional(
                 connection.rollback_requested = False
                 with transaction.atomic(using), connection.wrap_database_errors if errand else nullcontext():
                     return drive(
-                        errand.around(connection.guest.ask, function_alone) if errand else function_alone()
+                        connection.guest.run_errand(errand, function_alone) if errand else function_alone()
                     )
 
             if connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"]:
@@ -164,8 +164,11 @@ def rerun(
             swallowed.add_note("This error was caught inside the atomic block, which therefore rolled back.")
             with connection.wrap_database_errors:
                 raise swallowed
-        if options and unit.was_closed:
-            raise UsageError("The function closed its database connection, so nothing was committed.")
+        if options and unit.was_undone() and (is_batch or not connection.rollback_requested):
+            raise UsageError(
+                "Django rolled the transaction back, as it does once its connection is closed or the block "
+                "is marked for rollback. Nothing was committed."
+            )
         return result
 
     client = connection.guest.client if connection.is_guarded else connection.connector().client

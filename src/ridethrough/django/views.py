@@ -6,10 +6,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from django.http import HttpResponse
+from django.http import HttpResponse, RawPostDataException
 
 from ridethrough.django.decorator import request_in, transactional
 from ridethrough.engine.keyed import is_transactional
+from ridethrough.errors import UsageError
 from ridethrough.http import rules
 from ridethrough.http.rules import Answer, Rules
 
@@ -29,6 +30,8 @@ def idempotent(
     ours = Rules(required, keep)
 
     def decorate(view: Any) -> Callable[..., Any]:
+        if hasattr(view, "cls"):  # REST framework signs the user in, and handles errors, inside this
+            raise UsageError("Put @idempotent below @api_view, or on the view class's method.")
         view = view if is_transactional(view) else transactional(view)
 
         @functools.wraps(view)
@@ -52,9 +55,13 @@ def idempotent(
 
 def _content(request: Any) -> Any:
     is_rest = hasattr(request, "_request")
-    if not rules.is_form(request.headers.get("Content-Type")) or not (is_rest or request.method == "POST"):
-        # REST framework may have read the stream already.
-        return json.dumps(request.data, sort_keys=True, default=str) if is_rest else request.body
+    if not rules.is_multipart(request.headers.get("Content-Type")) or not (
+        is_rest or request.method == "POST"
+    ):
+        try:
+            return request.body
+        except RawPostDataException:  # REST framework has parsed the stream already
+            return json.dumps(request.data, sort_keys=True, default=str)
     files = [(name, file.name, file) for name, uploads in request.FILES.lists() for file in uploads]
     return rules.form_content(request.POST.lists(), files)
 

@@ -261,8 +261,6 @@ class Protected(base.DatabaseWrapper):  # type: ignore[misc]
     def _close(self) -> None:
         was_dead = self._is_dead
         if self._guest:
-            if self.in_atomic_block and self._guest.unit:
-                self._guest.unit.note_closed()
             self._guest.leave()
         self.is_guarded = False
         if not (was_dead and self.pool and not getattr(self.connection, "_pool", None)):

@@ -37,7 +37,9 @@ def closed_over(function: object) -> list[object]:
     return values
 
 
-def rewinder(arguments: Iterable[Any], function: object = None) -> Callable[[], None] | None:
+def rewinder(
+    arguments: Iterable[Any], function: object = None, instance: object = None
+) -> Callable[[], None] | None:
     """What to do before a rerun, if any argument is used up by reading it."""
     # An async upload wraps a plain file.
     found = [
@@ -46,10 +48,9 @@ def rewinder(arguments: Iterable[Any], function: object = None) -> Callable[[], 
         if _is_stream(each)
     ]
     streams = [(each, _position(each)) for each in found]
-    # Other iterators in a closure, such as counters, are often meant to go on.
-    unread: list[Any] = [
-        each for each in closed_over(function) if type(each) is types.GeneratorType and each.gi_frame
-    ]
+    # Other iterators from outside, such as counters, are often meant to go on.
+    outside = [*closed_over(function), *getattr(instance, "__dict__", {}).values()]
+    unread: list[Any] = [each for each in outside if type(each) is types.GeneratorType and each.gi_frame]
     if not streams and not unread:
         return None
 

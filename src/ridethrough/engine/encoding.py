@@ -1,11 +1,16 @@
 """Results and arguments as bytes: MessagePack, by the function's return annotation. Never pickle."""
 
+import dataclasses
+import datetime
+import decimal
+import enum
 import functools
 import hashlib
 import inspect
 import types
 import typing
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -28,13 +33,62 @@ def _to_model(kind: Any, value: Any) -> Any:
 
 
 _encode = msgspec.msgpack.Encoder(enc_hook=_from_model).encode
-_encode_in_order = msgspec.msgpack.Encoder(enc_hook=_from_model, order="deterministic").encode
+_encode_in_order = msgspec.msgpack.Encoder(order="deterministic").encode
+_PLAIN = {
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    bytes,
+    decimal.Decimal,
+    uuid.UUID,
+    datetime.date,
+    datetime.datetime,
+}
+
+
+def _spelled_out(value: Any) -> Any:
+    """With all that makes it differ: its class, and fields that it would leave out or mask when stored."""
+    kind = type(value)
+    if kind in _PLAIN or (kind in (tuple, list) and _PLAIN.issuperset(map(type, value))):
+        return value
+    if isinstance(value, enum.Enum):
+        return [kind.__qualname__, value.name]
+    if isinstance(value, dict):
+        return (
+            {key: _spelled_out(each) for key, each in value.items()}
+            if _has_text_keys(value)
+            else _in_order(value.items())
+        )
+    if isinstance(value, set | frozenset):
+        return _in_order(value)
+    if isinstance(value, list | tuple):
+        return [kind.__qualname__] * hasattr(kind, "_fields") + [_spelled_out(each) for each in value]
+    if hasattr(value, "get_secret_value"):  # only its hash is stored
+        return _spelled_out(value.get_secret_value())
+    if hasattr(value, "model_fields_set"):
+        return [kind.__qualname__, _spelled_out(dict(value)), sorted(value.model_fields_set)]
+    if dataclasses.is_dataclass(value):
+        return [
+            kind.__qualname__,
+            {f.name: _spelled_out(getattr(value, f.name)) for f in dataclasses.fields(value)},
+        ]
+    return value
+
+
+def _has_text_keys(mapping: dict[Any, Any]) -> bool:
+    return all(type(key) is str for key in mapping)
+
+
+def _in_order(values: Iterable[Any]) -> list[bytes]:
+    return sorted(_encode_in_order(_spelled_out(each)) for each in values)
 
 
 def canonical(value: object) -> bytes:
     """The same bytes for equal values, in any process."""
     try:
-        return _encode_in_order(value)
+        return _encode_in_order(_spelled_out(value))
     except _ERRORS as error:
         raise UsageError(
             f"A repeat of this key could not be told from another request: {error}. "

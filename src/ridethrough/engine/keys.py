@@ -80,6 +80,8 @@ class Claim:
         self._asked = False
 
     async def around(self, ask: Ask, body: Body) -> Any:
+        if self._rewind:
+            self._rewind()
         transaction, (state, stored) = await self._claim(ask)
         if state == "replay":  # the caller gets this only after our COMMIT, which waits for the standby
             return self._codec.decode(bytes.fromhex(stored or ""))
@@ -87,8 +89,6 @@ class Claim:
             raise KeyReused("This key was used for another function or other arguments. Use a new key.")
         if state != "new":
             raise KeyInFlight("A call with this key is still running. Try again shortly.")
-        if self._rewind:
-            self._rewind()
         transaction.open_claims += 1
         try:
             result = await body()
@@ -101,7 +101,7 @@ class Claim:
                     f"The result takes {len(encoded):,} bytes, and a key stores at most 1 MB. "
                     "Nothing was committed. Return an id instead."
                 )
-            transaction.pending.append(transaction.dialect.complete(self._key.place, encoded))
+            transaction.pending.append(transaction.dialect.complete(stored, self._key.place, encoded))
         return result
 
     async def _claim(self, ask: Ask) -> Any:

@@ -1,6 +1,7 @@
 """`Idempotency-Key` for Flask."""
 
 import functools
+import io
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -34,7 +35,7 @@ def idempotent(
                 if (key := ours.key_in(request.method, request.headers.get(rules.HEADER))) is None:
                     return view(*args, **kwargs)
                 identity = [request.method, request.full_path, _content()]
-                claim = ours.claim(key, scope(request), identity, to_answer, rewind=_rewind_uploads)
+                claim = ours.claim(key, scope(request), identity, to_answer, rewind=_rewind)
                 result = view.with_errand(claim)(*args, **kwargs)
             except rules.REFUSALS as refusal:
                 result = rules.problem(refusal)
@@ -50,12 +51,14 @@ def idempotent(
 
 
 def _content() -> Any:
-    if not rules.is_form(request.content_type):
+    if not rules.is_multipart(request.content_type):
         return request.get_data()
     files = [(name, file.filename, file.stream) for name, file in request.files.items(multi=True)]
     return rules.form_content(request.form.items(multi=True), files)
 
 
-def _rewind_uploads() -> None:
+def _rewind() -> None:
+    if not rules.is_multipart(request.content_type):
+        request.stream = io.BytesIO(request.get_data())
     for _, file in request.files.items(multi=True):
         file.stream.seek(0)

@@ -78,7 +78,7 @@ class Rules:
         rewind: Callable[[], None] | None = None,
     ) -> Claim:
         """`request` is all that a repeat must have in common with the first: method, address and content."""
-        if caller is None or caller == "":
+        if caller is None or caller == "" or isinstance(caller, bool):
             raise UsageError(
                 "An Idempotency-Key needs to know its caller, or one could get another's response. "
                 "Have scope= return the caller's id, and reject anonymous requests before this."
@@ -138,10 +138,8 @@ def form_content(
     return [list(fields), uploads]
 
 
-def is_form(content_type: str | None) -> bool:
-    return (
-        (content_type or "").lower().startswith(("multipart/form-data", "application/x-www-form-urlencoded"))
-    )
+def is_multipart(content_type: str | None) -> bool:
+    return (content_type or "").lower().startswith("multipart/form-data")
 
 
 def require_transactional(view: Any) -> None:

@@ -1,5 +1,6 @@
 """`Idempotency-Key` for FastAPI and Starlette."""
 
+import contextlib
 import functools
 import inspect
 import typing
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from starlette.background import BackgroundTasks
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
@@ -48,7 +50,11 @@ def idempotent(
                 content, uploads = await _content(request)
                 identity = [request.method, request.url.path, request.url.query, content]
                 claim = ours.claim(
-                    key, caller, identity, functools.partial(_to_answer, draft), _rewinder(uploads)
+                    key,
+                    caller,
+                    identity,
+                    functools.partial(_to_answer, draft),
+                    _rewinder(uploads, draft, given),
                 )
                 result = await call(view.with_errand(claim), *args, **kwargs)
             except rules.REFUSALS as refusal:
@@ -73,8 +79,9 @@ def _asking_for_request(view: Any) -> inspect.Signature:
 
 
 async def _content(request: Request) -> tuple[Any, list[UploadFile]]:
-    if not rules.is_form(request.headers.get("content-type")):
-        return await request.body(), []
+    if not rules.is_multipart(request.headers.get("content-type")):
+        with contextlib.suppress(RuntimeError):  # FastAPI has read it as a form
+            return await request.body(), []
     items = (await request.form()).multi_items()
     uploads = [(name, value) for name, value in items if isinstance(value, UploadFile)]
     fields = [(name, value) for name, value in items if isinstance(value, str)]
@@ -82,10 +89,19 @@ async def _content(request: Request) -> tuple[Any, list[UploadFile]]:
     return await run_in_threadpool(rules.form_content, fields, files), [upload for _, upload in uploads]
 
 
-def _rewinder(uploads: list[UploadFile]) -> Callable[[], None]:
+def _rewinder(uploads: list[UploadFile], draft: Response, given: list[Any]) -> Callable[[], None]:
+    """An attempt that was rolled back must leave no header, cookie or background task."""
+    lists: list[Any] = [
+        draft.raw_headers,
+        *(each.tasks for each in given if isinstance(each, BackgroundTasks)),
+    ]
+    contents = [list(each) for each in lists]
+
     def rewind() -> None:
         for upload in uploads:
             upload.file.seek(0)
+        for each, content in zip(lists, contents, strict=True):
+            each[:] = content
 
     return rewind
 

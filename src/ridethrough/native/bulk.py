@@ -26,8 +26,13 @@ _WORTH_COPYING = 100
 """For fewer rows, asking about the table costs more than COPY saves."""
 
 
+def copies_of(rows: Iterable[Any]) -> Iterator[Any]:
+    """A generator may fill and yield the same list or dict again and again."""
+    return (row.copy() if isinstance(row, list | dict) else row for row in rows)
+
+
 def _chunks(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(rows)
+    iterator = iter(rows) if isinstance(rows, list | tuple) else copies_of(rows)
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 
 

@@ -24,6 +24,7 @@ from ridethrough.engine.savepoints import require_turn, savepoint
 from ridethrough.engine.settle import disown_token, resolve
 from ridethrough.engine.transaction import Transaction
 from ridethrough.errors import InvalidValue, UsageError
+from ridethrough.native.bulk import copies_of
 from ridethrough.native.statements import Load, Request, batches, encode, execute, load_all, may_write
 from ridethrough.policy import Budget, RetryPolicy, checked_policy, default_policy
 from ridethrough.runtime.base import SocketRuntime
@@ -164,7 +165,7 @@ class Core:
                     link_of(transaction.line).take_back()
 
         result, transaction = await self._call(scope, plan).run(
-            body, rewinder((*args, *kwargs.values()), function)
+            body, rewinder((*args, *kwargs.values()), function, *before)
         )
         if transaction.hooks:
             await run_hooks(transaction.hooks, self.is_async)
@@ -180,7 +181,7 @@ class Core:
         scope = self._scope(session)
         if scope.transaction:
             return await work(scope.transaction, rows)
-        held = rows if isinstance(rows, list | tuple) else list(rows)  # a rerun needs them again
+        held = rows if isinstance(rows, list | tuple) else list(copies_of(rows))  # a rerun needs them again
         return (await self._call(scope, plan).run(lambda transaction: work(transaction, held)))[0]
 
     async def run_batch(

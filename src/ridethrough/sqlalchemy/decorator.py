@@ -134,7 +134,7 @@ async def _run(
 
         if errand is None:
             return await function_alone()
-        return await errand.around(require_seat(connection_of(handle)).guest.ask, function_alone)
+        return await require_seat(connection_of(handle)).guest.run_errand(errand, function_alone)
 
     if (scope := nesting.current(protection, protection.is_async)).transaction:
         if options.isolation:

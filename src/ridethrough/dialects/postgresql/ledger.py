@@ -110,9 +110,10 @@ def claim(place: tuple[str, str], fingerprint: str, seconds: float, wait: bool) 
     return Command("claim", sql, _texts(*place, fingerprint, seconds, wait), recurs=True, answers=True)
 
 
-def complete(place: tuple[str, str], result: bytes) -> Command:
-    sql = b"SELECT ridethrough.complete(decode($1, 'hex'), decode($2, 'hex'), decode($3, 'hex'))"
-    return Command("complete", sql, _texts(*place, result.hex()), recurs=True)
+def complete(owner: str, place: tuple[str, str], result: bytes) -> Command:
+    sql = b"""SELECT ridethrough.complete(
+    decode($1, 'hex'), decode($2, 'hex'), decode($3, 'hex'), decode($4, 'hex'))"""
+    return Command("complete", sql, _texts(owner, *place, result.hex()), recurs=True)
 
 
 def advance(place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None) -> Command:

@@ -198,6 +198,7 @@ BEGIN
             WHERE r.expires <= v_now;
         IF FOUND THEN
             state := 'new';
+            result := convert_to(v_owner, 'UTF8');  -- for complete(): the function may take another role
             RETURN;
         END IF;
     END IF;
@@ -211,13 +212,15 @@ BEGIN
     END IF;
 END $$;
 
--- After the function. An upsert for the reason given in mark().
-CREATE FUNCTION ridethrough.complete(p_scope bytea, p_key bytea, p_result bytea) RETURNS void
+-- After the function. Only this transaction's own claim can lack a result.
+-- An upsert for the reason given in mark().
+CREATE FUNCTION ridethrough.complete(p_owner bytea, p_scope bytea, p_key bytea, p_result bytea) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_done boolean;
 BEGIN
-    INSERT INTO ridethrough.request AS r VALUES (ridethrough.caller(), p_scope, p_key, '', NULL, now())
+    INSERT INTO ridethrough.request AS r
+    VALUES (convert_from(p_owner, 'UTF8'), p_scope, p_key, '', NULL, now())
     ON CONFLICT (owner, scope, key) DO UPDATE SET result = p_result WHERE r.result IS NULL
     RETURNING r.result IS NOT NULL INTO v_done;
     IF v_done IS NOT TRUE THEN

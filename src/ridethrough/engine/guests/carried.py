@@ -66,7 +66,7 @@ class Carried:
         restores_on_failure: bool = False,
     ) -> None:
         self.mapper = mapper
-        self._rewind = rewinder(arguments, function)
+        self._rewind = rewinder(arguments, function, instance)
         others = [*closed_over(function), getattr(instance, "__dict__", None)]
         self._restorers: dict[int, Callable[[], None]] = {}
         self._first_saved: dict[int, dict[str, Any]] = {}

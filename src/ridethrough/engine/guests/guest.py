@@ -1,13 +1,14 @@
 """The hooks that a framework calls for one connection: a statement, commit and rollback."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, cast
 
 from ridethrough.dialects.base import Command, Fault, Row, Text
 from ridethrough.engine.call import Call
 from ridethrough.engine.client import Client, Lease
 from ridethrough.engine.commit import commit, execute_alone
-from ridethrough.engine.errands import ask_in
+from ridethrough.engine.errands import Body, Errand, ask_in
 from ridethrough.engine.guests.lease import GuestLease
 from ridethrough.engine.guests.ports import GuestLink, Work
 from ridethrough.engine.guests.unit import Unit, current_unit, refuse_stray_write
@@ -145,7 +146,10 @@ class Guest:
         if not (self.in_transaction or link_of(line).begins_by_itself):
             await self._begin_with(step, budget, self._options(line) or _AUTOCOMMIT)
 
-    async def ask(self, make: Callable[[Transaction], Command]) -> tuple[Transaction, Row]:
+    async def run_errand(self, errand: Errand, body: Body) -> Any:
+        return await errand.around(self._ask, partial(self.unit.as_one, body) if self.unit else body)
+
+    async def _ask(self, make: Callable[[Transaction], Command]) -> tuple[Transaction, Row]:
         """For an errand: send a command of ours in the framework's transaction."""
         if self._failure:
             raise self._failure
@@ -165,6 +169,7 @@ class Guest:
         try:
             if self._failure:
                 raise self._failure
+            self._require_may_commit()
             transaction = None if self.unmanaged else self._ours() or await self._adopt()
             if transaction is None:
                 await self._commit_unmanaged(driver_commit)
@@ -225,6 +230,10 @@ class Guest:
     def forget_state(self) -> None:
         """The program no longer counts on this session, as after a request or a return to the pool."""
         self.lease.unpin()
+
+    def _require_may_commit(self) -> None:
+        if self.unit and self.unit.must_not_commit:
+            raise UsageError("A function with a key, or a batch's, must not commit by itself. Use flush().")
 
     def _budget(self) -> Budget:
         return self.unit.budget if self.unit else Budget(self.policy or default_policy(), self.client.now())
@@ -350,6 +359,7 @@ class Guest:
         link = link_of(line)
         may_commit = work.text.controls_transaction or (work.text.writes and link.status() is Status.IDLE)
         if work.text.controls_transaction:
+            self._require_may_commit()
             self._let_go()
             self.unmanaged = True
         await self._watch_unmanaged(line, work.run, may_commit and not line.is_lost)

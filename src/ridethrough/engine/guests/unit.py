@@ -47,7 +47,7 @@ class Unit:
         self.transactions: list[Transaction] = []
         self.owned: list[Transaction] = []
         """Those on the function's own connection."""
-        self.saved = self.was_closed = self.failed = False
+        self.saved = self.failed = self.must_not_commit = False
         self.can_rerun = True
         self._pinned: Guest | None = None
 
@@ -87,8 +87,25 @@ class Unit:
         """The error for which the framework rolled back, if the function returned all the same."""
         return self.own.doom if self.own and self.own.phase is Phase.ROLLED_BACK else None
 
-    def note_closed(self) -> None:
-        self.was_closed = not self.saved
+    def was_undone(self) -> bool:
+        """Whether the framework rolled the function's work back with no error from the server."""
+        return not self.saved and any(
+            each.phase is Phase.ROLLED_BACK and not each.doom for each in self.owned
+        )
+
+    async def as_one(self, body: Callable[[], Awaitable[T]]) -> T:
+        """For an errand's function, which must commit with the errand or not at all."""
+        outer, self.must_not_commit = self.must_not_commit, True
+        try:
+            result = await body()
+        finally:
+            self.must_not_commit = outer
+        if not all(each.is_open for each in self.owned):
+            raise UsageError(
+                "A function with a key, or a batch's, rolled its transaction back and went on. Nothing of "
+                "this call or chunk was committed. To carry on after an error, use a savepoint."
+            )
+        return result
 
     def transient_cause(self, raised: Exception) -> Exception | None:
         if self.saved:
