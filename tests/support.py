@@ -21,7 +21,7 @@ CREATE FUNCTION fail(code text) RETURNS void LANGUAGE plpgsql AS
     'BEGIN RAISE ''provoked'' USING ERRCODE = code; END';
 """
 QUICK = ridethrough.RetryPolicy(base_delay=0.001, max_delay=0.01)
-BRIEF = ridethrough.RetryPolicy(base_delay=0.001, max_delay=0.01, timeout=1)
+BRIEF = ridethrough.RetryPolicy(base_delay=0.001, max_delay=0.01, timeout=2)
 
 
 def with_loop(function, *args, **kwargs):

@@ -142,10 +142,10 @@ def test_a_frozen_primary_with_no_successor_uses_up_the_timeout(open_db, cluster
 
 
 def test_a_long_query_on_a_healthy_server_is_left_alone(open_db, cluster, events):
-    db = open_db(cluster.url, policy=RetryPolicy(timeout=2))
+    db = open_db(cluster.url, policy=RetryPolicy(timeout=3))
     cluster.standbys[0].freeze()
     cluster.primary.configure(synchronous_standby_names="")
-    assert db.fetch_value("SELECT 7 FROM pg_sleep(5)") == 7
+    assert db.fetch_value("SELECT 7 FROM pg_sleep(6)") == 7
     assert events == []
 
 

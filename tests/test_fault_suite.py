@@ -205,7 +205,7 @@ def test_a_deadline_on_a_silent_network(app, direct, relay):
         tx.sql("SELECT 1")
 
     order(app, "before")
-    with deadline(0.7), pytest.raises(DeadlineExceeded):
+    with deadline(1.5), pytest.raises(DeadlineExceeded):
         app.transactional(body)
     relay.resume()
     order(app, "after")

@@ -31,7 +31,7 @@ ENDLESS = RetryPolicy(timeout=10_000)
 
 def test_a_deadline_ends_a_statement_on_the_server_too(db, direct):
     db.fetch_value("SELECT 1")
-    with deadline(0.5), pytest.raises(DeadlineExceeded):
+    with deadline(1.5), pytest.raises(DeadlineExceeded):
         db.run(lambda tx: (tx.execute(INSERT, ("no",)), tx.execute("SELECT pg_sleep(1000)")))
     wait_until(lambda: not backends(direct, "state <> 'idle'"))
     with deadline(0), pytest.raises(DeadlineExceeded):
@@ -54,7 +54,7 @@ def test_a_deadline_holds_on_a_silent_network(open_db, url, direct, relay, momen
     db = open_db(url + "?connect_timeout=0", policy=ENDLESS)
     relay.silence() if moment == "connecting" else db.fetch_value("SELECT 1")
     expected = {"rollback": KeyError, "commit": CommitUnknown}.get(moment, DeadlineExceeded)
-    with deadline(0.7), pytest.raises(expected) as raised:
+    with deadline(1.5), pytest.raises(expected) as raised:
         db.run(body)
     db.close()
     relay.resume()

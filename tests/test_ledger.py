@@ -86,7 +86,9 @@ def test_a_ledger_dropped_or_purged_under_a_running_program(db, direct, events, 
     db.execute(INSERT, ("first",))
     direct.query(damage)
     db.execute(INSERT, ("second",), policy=NO_RETRY)
-    assert (items(direct), events) == (["first", "second"], [])
+    direct.query(damage)
+    db.run(lambda tx: tx.fetch_value(INSERT, ("third",)), key="k", fingerprint=1, policy=NO_RETRY)
+    assert (items(direct), events) == (["first", "second", "third"], [])
 
 
 def test_slots_belong_to_the_process_and_go_when_it_closes(db, direct, relay):

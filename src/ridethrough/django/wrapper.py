@@ -54,7 +54,7 @@ class _Work:
         if isinstance(sql, str):
             self.template = sql.encode(errors="replace")
         else:
-            self.template = sql if isinstance(sql, bytes) else psycopg_any.sql.as_bytes(sql, wrapper.cursor)
+            self.template = sql if isinstance(sql, bytes) else sql.as_bytes(wrapper.cursor)
         self.text = read_text(self.template)
         self._name = getattr(wrapper.cursor, "name", None)
         self.is_plain = is_plain and not self._name

@@ -126,7 +126,7 @@ async def _commit_write(transaction: Transaction) -> None:
         ):
             client.ledger.slots.acknowledge(transaction.slot, line.server, client.now())
     elif error and line.link.status() is Status.FAILED:  # COMMIT was never reached
-        transaction.note_refused_mark(error)
+        transaction.note_ledger_error(error)
         transaction.fail(error)
     elif error and not line.is_lost and _is_rollback(transaction, error, receipt):
         transaction.fail(error)

@@ -23,5 +23,9 @@ async def ask_in(transaction: Transaction, make: Callable[[Transaction], Command
             "A key is stored in the ledger, so it needs a primary, ledger=True and no read_only."
         )
     transaction.client.ledger.note_key()
-    (result,) = await transaction.execute(make(transaction))
+    try:
+        (result,) = await transaction.execute(make(transaction))
+    except Exception as error:
+        transaction.note_ledger_error(error)
+        raise
     return transaction, transaction.line.link.row(result)

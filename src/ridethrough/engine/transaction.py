@@ -198,7 +198,7 @@ class Transaction:
             "Let the cancellation through, or limit the statement with SET LOCAL statement_timeout."
         )
 
-    def note_refused_mark(self, error: Exception) -> None:
+    def note_ledger_error(self, error: Exception) -> None:
         """The ledger was purged or dropped, or a pooler has moved this line to another server."""
         if self.dialect.fault(error) in (Fault.SLOT_REFUSED, Fault.NO_LEDGER):
             diagnose(error, Transient.NOT_APPLIED)

@@ -4,92 +4,26 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, cast
 
-from ridethrough.dialects.base import Command, Fault, Row, Text
+from ridethrough.dialects.base import Command, Fault, Row
 from ridethrough.engine.call import Call
 from ridethrough.engine.client import Client, Lease
 from ridethrough.engine.commit import commit, execute_alone
 from ridethrough.engine.errands import Body, Errand, ask_in
 from ridethrough.engine.guests.lease import GuestLease
-from ridethrough.engine.guests.ports import GuestLink, Work
-from ridethrough.engine.guests.unit import Unit, current_unit, refuse_stray_write
+from ridethrough.engine.guests.ports import Work
+from ridethrough.engine.guests.transaction import GuestTransaction, link_of
+from ridethrough.engine.guests.unit import Unit, current_unit
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Status
 from ridethrough.engine.settle import unknown
 from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Phase, Transaction
-from ridethrough.errors import CommitUnknown, Error, UsageError
+from ridethrough.errors import CommitUnknown, UsageError
 from ridethrough.policy import Budget, RetryPolicy, default_policy
 
 _AUTOCOMMIT = Options()
 _RESTORABLE = ("SET", "RESET")
-
-
-def link_of(line: Line) -> GuestLink:
-    return cast(GuestLink, line.link)
-
-
-class GuestTransaction(Transaction):
-    """The framework's rules hold: the server answers a statement after an error, and savepoints are SQL."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.line.application = self.line.link.application_name().removesuffix(self.slot.tag)
-        self.settings: list[bytes] = []
-        self.has_work = False
-        """Some statement in it has succeeded."""
-        if unit := current_unit():
-            unit.transactions.append(self)
-
-    def adopt(self) -> None:
-        """The driver began this transaction, out of our sight."""
-        self.phase, self.sent, self.has_work = Phase.OPEN, True, True
-        self.label()
-
-    def label(self, prefix: str = "") -> None:
-        if self.line.link.status() is not Status.FAILED:
-            self.pending.append(self.dialect.label(self.line.application, prefix + self.slot.tag))
-
-    @property
-    def marked(self) -> bool:  # type: ignore[override]
-        # The label is set together with the mark, so whatever undoes one undoes the other.
-        return self.line.link.application_name().endswith("+" + self.slot.tag)
-
-    def before_statement(self, sql: bytes, text: Text) -> None:
-        super().before_statement(sql, text)
-        marks_early = text.writes and link_of(self.line).commits_alone and not self.doom and not self.marked
-        if marks_early and (receipt := self.receipt()):
-            self.pending.append(self.dialect.mark(receipt))
-            self.label("+")
-
-    def expect_write(self) -> None:
-        refuse_stray_write()
-        super().expect_write()
-
-    def require_usable(self) -> None:
-        if self.doom and (self.line.is_lost or isinstance(self.doom, Error)):
-            raise self.doom
-
-    def check_intact(self, cause: Exception | None = None) -> None:
-        """The guest looks before each step instead, and lets the framework carry on."""
-
-    async def run(self, work: Work, strict: bool) -> None:
-        self.require_usable()
-        link = link_of(self.line)
-        statement = link.bind(work, with_commands=not self.sent or (work.text.writes and link.commits_alone))
-        try:
-            (result,) = await self.execute(statement)
-        except Exception as error:
-            if (
-                self.dialect.fault(error) is Fault.SLOT_REFUSED
-                or "ridethrough" in str(error).partition("\n")[0]
-            ):
-                self.note_refused_mark(error)
-            raise
-        self.has_work = True
-        statement.deliver(result)
-        if self.doom and not (strict and self.needs_rerun(self.doom)):
-            self.doom = None  # that was a rollback to a savepoint
 
 
 class Guest:
