@@ -135,19 +135,20 @@ class PsycopgLink:
     ) -> None:
         pgconn, prepared = self._pgconn, self._prepared
         key: Hashable
+        params: Any
         if isinstance(step, Command):
-            key, types, formats = step.sql, None, None
+            key, params, types, formats = step.sql, list(step.params), None, None
         else:
-            key, types, formats = (step.sql, step.types), step.types, step.formats
+            key, params, types, formats = (step.sql, step.types), step.params, step.types, step.formats
         name = prepared.names.get(key) or preparing.get(key)
         if name is None and step.recurs and (name := prepared.new_name(key)):
             pgconn.send_prepare(name, step.sql, types)
             expected.append((key, name))
             preparing[key] = name
         if name:
-            pgconn.send_query_prepared(name, step.params, formats)
+            pgconn.send_query_prepared(name, params, formats)
         else:
-            pgconn.send_query_params(step.sql, step.params, types, formats)
+            pgconn.send_query_params(step.sql, params, types, formats)
         expected.append(None)
 
     async def _receive(self, expected: list[Any] | None, results: list[PGresult]) -> Exception | None:
