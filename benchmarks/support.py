@@ -51,6 +51,9 @@ def race(contenders, rounds=9, seconds=0.15, warm_ups=12):
         began = time.perf_counter()
         work(trials := max(1, warm_ups // 4))
         sizes[name] = max(1, int(trials * seconds / (time.perf_counter() - began)))
+    sizes = dict.fromkeys(
+        sizes, max(sizes.values())
+    )  # alike, so that each meets the same garbage collections
     rates = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():

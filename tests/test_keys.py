@@ -182,7 +182,7 @@ def test_a_bad_key_is_refused(db, key):
         db.transactional(place).with_key(key)
 
 
-def test_the_longest_key_and_the_round_trips(db, relay):
+def test_the_longest_key_and_scope_fit(db, direct):
     def insert(tx):
         return tx.fetch_value(INSERT, ("tea",))
 
@@ -191,9 +191,19 @@ def test_the_longest_key_and_the_round_trips(db, relay):
         key="".join(chr(0x10000 + n * 997) for n in range(255)),
         scope="".join(chr(0x20000 + n * 991) for n in range(255)),
     )
-    before = relay.round_trips
-    db.run(insert, key="k")
-    assert relay.round_trips - before == 3
+    assert len(items(direct)) == 1
+
+
+@everywhere
+def test_what_a_key_costs_in_round_trips(app, relay, front_end):
+    def count(call):
+        for n in range(8):
+            before = relay.round_trips
+            call(n)
+        return relay.round_trips - before
+
+    plain = count(lambda n: app.transactional(lambda tx: place(tx, "tea")))
+    assert count(lambda n: app.keyed(n, place, "tea")) - plain == (2 if "psycopg2" in front_end else 1)
 
 
 def test_keys_expire_and_are_pruned(db, direct, monkeypatch):

@@ -138,6 +138,7 @@ def rerun(
     function: object = None,
     options: Options | None = None,
     policy: RetryPolicy | None = None,
+    before_rerun: Callable[[], None] | None = None,
     keep_types: bool = False,
     is_batch: bool = False,
 ) -> T:
@@ -149,6 +150,7 @@ def rerun(
         entities, [each for each in arguments if not request_in(each)], function, instance, is_batch
     )
     carried.before_rerun += [functools.partial(_rewind, request) for request in requests]
+    carried.before_rerun += filter(None, [before_rerun])
 
     async def attempt(unit: Unit) -> T:
         with connecting_within(unit.budget):

@@ -9,7 +9,7 @@ from ridethrough.engine.guests.carried import keep_values, refill
 
 
 def is_entity(value: object) -> bool:
-    return issubclass(type(value), Model | QuerySet)  # isinstance would load a lazy object
+    return issubclass(type(value), (Model, QuerySet))  # isinstance would load a lazy object
 
 
 def columns(entity: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Django has no hook around them, so these few methods are wrapped. For other back
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from django.apps import apps
@@ -15,6 +15,7 @@ from django.db.models import Model, QuerySet
 from django.db.models.deletion import Collector
 
 from ridethrough.django.decorator import rerun, touch
+from ridethrough.engine.guests.carried import refill
 
 
 def warn_if_apps_are_loading(cursor: Any) -> None:
@@ -35,11 +36,21 @@ def install() -> None:
         setattr(owner, name, functools.wraps(own)(functools.partialmethod(wrap, own).__get__(None, owner)))
 
 
-def _rerun_own_transaction(alias: str, call: Callable[[], Any], entities: list[Any]) -> Any:
+def _rerun_own_transaction(alias: str, call: Callable[[], Any], instances: Iterable[Any]) -> Any:
     connection = connections[alias]
     if not hasattr(connection, "ridethrough") or connection.in_atomic_block:
         return call()
-    return rerun(connection, call, entities, keep_types=True)
+    # Only Django runs here, and it changes no value in place, so a shallow copy is enough.
+    instances = [each for each in instances if isinstance(each, Model)]
+    values = [each.__dict__.copy() for each in instances]
+    adding, databases = [each._state.adding for each in instances], [each._state.db for each in instances]
+
+    def put_back() -> None:
+        for instance, kept, is_new, database in zip(instances, values, adding, databases, strict=True):
+            refill(vars(instance), kept)
+            instance._state.adding, instance._state.db = is_new, database
+
+    return rerun(connection, call, [], before_rerun=put_back, keep_types=True)
 
 
 def _save(instance: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +65,7 @@ def _bulk(queryset: Any, own: Any, objs: Any, *args: Any, **kwargs: Any) -> Any:
     objs = objs if isinstance(objs, list | tuple) or not objs else list(objs)
     touch(objs or ())
     alias = queryset._db or router.db_for_write(queryset.model, **queryset._hints)
-    return _rerun_own_transaction(alias, lambda: own(queryset, objs, *args, **kwargs), list(objs or ()))
+    return _rerun_own_transaction(alias, lambda: own(queryset, objs, *args, **kwargs), objs or ())
 
 
 def _delete(collector: Any, own: Any) -> Any:

@@ -1,6 +1,8 @@
 """A rerun must get the same arguments as the first attempt."""
 
 import contextlib
+import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -20,13 +22,16 @@ def values_in(arguments: Iterable[Any]) -> list[Any]:
         for value in container.values() if isinstance(container, dict) else container:
             if (kind := type(value)) in _PLAIN:
                 continue
-            if hasattr(kind, "__dataclass_fields__") and len(containers) < _MOST_CONTAINERS:
+            if _is_dataclass(kind) and len(containers) < _MOST_CONTAINERS:
                 containers.append(getattr(value, "__dict__", ()))
             if not issubclass(kind, _CONTAINERS):
                 found.append(value)
             elif len(containers) < _MOST_CONTAINERS:
                 containers.append(value)
     return found
+
+
+_is_dataclass: Callable[[Any], bool] = functools.lru_cache(maxsize=512)(dataclasses.is_dataclass)
 
 
 def closed_over(function: object) -> list[object]:
@@ -67,12 +72,17 @@ def rewinder(
 
 
 def _is_stream(argument: object) -> bool:
-    # On the type: asking a lazy object for an attribute may load it.
-    kind = type(argument)
+    kind: Any = type(argument)
+    verdict = _is_stream_type(kind)  # by type: asking a lazy object for an attribute may load it
+    return hasattr(argument, "read") if verdict is None else verdict
+
+
+@functools.lru_cache(maxsize=512)
+def _is_stream_type(kind: Any) -> bool | None:
     if issubclass(kind, Iterator | AsyncIterator):
         return True
     if hasattr(kind, "__enter__"):  # tempfile's wrappers pass attributes on to their file
-        return hasattr(argument, "read")
+        return None
     return hasattr(kind, "read") and hasattr(kind, "close")
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ridethrough.dialects.base import Text
 
-_LONGEST_CACHED = 8192
+_SHORT, _LONG = 8192, 1_000_000
 
 _NOT_CODE = re.compile(
     r"""--[^\n\r]*
@@ -45,7 +45,9 @@ _DEFINITION = re.compile(r"(create|alter|grant|revoke|comment)\b(?!.{0,20}\btemp
 
 
 def read_text(sql: bytes) -> Text:
-    return _read_cached(sql) if len(sql) <= _LONGEST_CACHED else _read(sql)
+    if len(sql) <= _SHORT:
+        return _read_short(sql)
+    return _read_long(sql) if len(sql) <= _LONG else _read(sql)
 
 
 def _read(sql: bytes) -> Text:
@@ -67,7 +69,8 @@ def _read(sql: bytes) -> Text:
     )
 
 
-_read_cached = lru_cache(maxsize=2048)(_read)
+_read_short = lru_cache(maxsize=2048)(_read)
+_read_long = lru_cache(maxsize=16)(_read)  # an ORM's bulk inserts repeat too
 
 
 def _writes(statement: str) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from ridethrough.engine.arguments import closed_over, rewinder, values_in
 from ridethrough.errors import UsageError
 
+_MUTABLE = (dict, list, set)
+
 
 class Mapper(Protocol):
     """What an ORM's objects look like."""
@@ -24,16 +26,15 @@ class Mapper(Protocol):
 
 def plain_copy(value: Any) -> Any:
     """JSON and array values are changed in place. An ORM's tracking subclass becomes its plain type."""
-    kind = next((kind for kind in (dict, list, set) if isinstance(value, kind)), None)
-    return copy.deepcopy(kind(value)) if kind else value
+    if not isinstance(value, _MUTABLE):
+        return value
+    return copy.deepcopy(next(kind for kind in _MUTABLE if isinstance(value, kind))(value))
 
 
 def keep_values(values: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     """A function that gives these values back: the same objects, with the contents that they have now."""
     values = dict(values)
-    contents = [
-        (value, plain_copy(value)) for value in values.values() if isinstance(value, dict | list | set)
-    ]
+    contents = [(value, plain_copy(value)) for value in values.values() if isinstance(value, _MUTABLE)]
 
     def give_back() -> dict[str, Any]:
         for value, content in contents:
