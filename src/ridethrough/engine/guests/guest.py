@@ -131,7 +131,9 @@ class Guest:
             and not (transaction or self.unmanaged or self._failure)
             and line.link.status() is Status.IDLE
         ):
-            return  # a pool rolls back once more on every return
+            if driver_rollback:  # a pool does this on every return; it sends nothing, so needs no watching
+                driver_rollback()
+            return
         try:
             if driver_rollback and line and not line.is_lost:
                 await line.watch(_awaitable(driver_rollback))
