@@ -1,5 +1,6 @@
 import os
 
+import django
 from psycopg.conninfo import conninfo_to_dict
 
 _url = conninfo_to_dict(os.environ["DATABASE_URL"])
@@ -9,7 +10,8 @@ _engine = "ridethrough.django.postgresql" if os.environ["PROTECTED"] else "djang
 DATABASES = {
     alias: {"ENGINE": _engine, "NAME": f"django_{alias}", **_server} for alias in ("default", "other")
 }
-DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
+if django.VERSION < (6,):  # as its own test settings have it
+    DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 SECRET_KEY = "for tests"
 USE_TZ = False
