@@ -213,7 +213,7 @@ def test_a_deadline_on_a_silent_network(app, direct, relay):
 
 
 @everywhere
-def test_failover_with_a_commit_in_flight_then_the_old_primarys_return(open_app, cluster, events):
+def test_failover_with_a_commit_in_flight_then_the_old_primarys_return(cluster, open_app, events):
     old, relay = cluster.primary, cluster.relay()
     app = open_app(cluster.url_via(relay, *cluster.standbys))
     order(app, "before")
@@ -235,7 +235,7 @@ def test_failover_with_a_commit_in_flight_then_the_old_primarys_return(open_app,
 
 
 @everywhere
-def test_a_frozen_primary(open_app, cluster, events):
+def test_a_frozen_primary(cluster, open_app, events):
     app = open_app(cluster.url)
     order(app, "before")
     cluster.primary.freeze()
@@ -245,7 +245,7 @@ def test_a_frozen_primary(open_app, cluster, events):
 
 
 @everywhere
-def test_a_primary_made_read_only_is_left(open_app, cluster, events):
+def test_a_primary_made_read_only_is_left(cluster, open_app, events):
     app = open_app(cluster.url)
     order(app, "before")
     cluster.primary.configure(default_transaction_read_only="on")
@@ -255,7 +255,7 @@ def test_a_primary_made_read_only_is_left(open_app, cluster, events):
 
 
 @everywhere
-def test_lost_commits_are_counted(open_app, async_cluster, events):
+def test_lost_commits_are_counted(async_cluster, open_app, events):
     app = open_app(async_cluster.url)
     async_cluster.cut_replication()
     for level in ("transactional", "transaction", "autocommit"):
@@ -266,7 +266,7 @@ def test_lost_commits_are_counted(open_app, async_cluster, events):
 
 
 @everywhere
-def test_a_cancelled_wait_for_the_standby_is_doubt(open_app, cluster):
+def test_a_cancelled_wait_for_the_standby_is_doubt(cluster, open_app):
     app = open_app(cluster.url)
     order(app, "before")
     cluster.cut_replication()
@@ -282,7 +282,7 @@ def test_a_cancelled_wait_for_the_standby_is_doubt(open_app, cluster):
 
 
 @everywhere
-def test_through_pgbouncer(open_app, cluster, pg_bouncer, front_end):
+def test_through_pgbouncer(cluster, pg_bouncer, open_app, front_end):
     relay = cluster.relay(pg_bouncer)
     unnamed = {"connect_args": {"prepared_statement_cache_size": 0, "prepared_statement_name_func": str}}
     app = open_app(cluster.url_via(relay), **{"engine_options": unnamed} if "asyncpg" in front_end else {})
@@ -327,7 +327,7 @@ def test_a_dead_idle_connection_is_unnoticed(app, direct, relay, events):
 
 
 @in_frameworks
-def test_a_replica_url(open_app, cluster):
+def test_a_replica_url(cluster, open_app):
     cluster.wait_for_standbys()
     app = open_app(cluster.url_via(*cluster.standbys) + "?target_session_attrs=standby")
     for _ in range(2):

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import logging
 import random
@@ -17,7 +18,9 @@ STEPS = range(1, 15)
 @pytest.fixture(autouse=True)
 def quiet():
     logging.disable(logging.CRITICAL)
+    gc.freeze()  # or every collection would walk all that the other tests have imported
     yield
+    gc.unfreeze()
     logging.disable(logging.NOTSET)
 
 
