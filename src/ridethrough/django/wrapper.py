@@ -12,15 +12,13 @@ from django.db.backends import utils
 from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.postgresql import base, client, psycopg_any
 
-from ridethrough.coroutines import drive
 from ridethrough.dialects.postgresql.text import read_text
 from ridethrough.django import orm
 from ridethrough.django.connector import Connector, connector_for
 from ridethrough.django.settings import check_databases, read_settings
 from ridethrough.engine.guests.guest import Guest
 from ridethrough.engine.guests.lease import is_fit
-from ridethrough.engine.guests.unit import in_the_drivers_terms
-from ridethrough.errors import RetryExhausted
+from ridethrough.engine.guests.unit import drive_step
 
 if not psycopg_any.is_psycopg3:
     raise ImproperlyConfigured("ridethrough needs psycopg 3: pip install 'ridethrough[django]'")
@@ -41,11 +39,7 @@ _BLOCK_STATE = (
 
 
 def _step(step: Coroutine[Any, Any, None]) -> None:
-    try:
-        drive(step)
-    except RetryExhausted:
-        with in_the_drivers_terms(base.Database.OperationalError):
-            raise
+    drive_step(step, base.Database.OperationalError)
 
 
 class _Work:

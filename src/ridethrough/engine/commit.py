@@ -28,11 +28,16 @@ async def commit(transaction: Transaction) -> None:
         await _commit_write(transaction)
 
 
+def lone_key(statement: Statement) -> int:
+    """What `Transaction.queries` is after this statement alone."""
+    return hash((0, statement.template))
+
+
 async def execute_alone(transaction: Transaction, statement: Statement, load: Callable[[Any], T]) -> T:
     """Run the transaction's only statement. A plain query is committed in the same round trip."""
     text, dialect, client = statement.text, transaction.dialect, transaction.client
     if text.is_query and not text.session_state:
-        if (key := hash((0, statement.template))) not in client.hidden_writers:
+        if (key := lone_key(statement)) not in client.hidden_writers:
             reply = await transaction.line.exchange([statement, dialect.READ_GUARD])
             if reply.error is None:
                 transaction.end(Phase.COMMITTED)

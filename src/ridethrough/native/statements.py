@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from ridethrough.dialects.base import Fault
-from ridethrough.engine.commit import commit
+from ridethrough.engine.commit import commit, lone_key
 from ridethrough.engine.savepoints import require_turn
 from ridethrough.engine.transaction import Transaction
 from ridethrough.errors import UsageError
@@ -75,7 +75,7 @@ async def execute(transaction: Transaction, request: Request, load: Load[T]) -> 
 
 
 def may_write(transaction: Transaction, statement: "PsycopgStatement") -> bool:
-    return hash((0, statement.template)) in transaction.client.hidden_writers
+    return lone_key(statement) in transaction.client.hidden_writers
 
 
 async def batches(
@@ -89,7 +89,7 @@ async def batches(
     if not statement.text.is_query:
         yield await execute(transaction, request, load_all)
         return
-    dialect, number, key = transaction.dialect, transaction.next_number(), hash((0, statement.template))
+    dialect, number, key = transaction.dialect, transaction.next_number(), lone_key(statement)
     fetch, guard = dialect.fetch(number, _BATCH), [dialect.READ_GUARD] * alone
     try:
         result = (await transaction.execute(statement.as_cursor(number), [fetch, *guard]))[1]

@@ -15,11 +15,11 @@ from ridethrough.drivers.psycopg.address import parse_address
 from ridethrough.engine import settle
 from ridethrough.engine.call import run_hooks
 from ridethrough.engine.guests.lease import connect, is_fit
-from ridethrough.engine.guests.unit import in_the_drivers_terms
+from ridethrough.engine.guests.unit import drive_step
 from ridethrough.engine.options import check_callback
 from ridethrough.engine.reporter import OnEvent
 from ridethrough.engine.transaction import Hook
-from ridethrough.errors import Error, InvalidValue, RetryExhausted, UsageError
+from ridethrough.errors import Error, InvalidValue, UsageError
 from ridethrough.policy import RetryPolicy, checked_policy, default_policy
 from ridethrough.sqlalchemy import private
 from ridethrough.sqlalchemy.dialler import Dialler, pool_record
@@ -186,11 +186,7 @@ class Protection:
         (self.wait_for if self.is_async else drive)(run_hooks(hooks, await_results=self.is_async))
 
     def step(self, step: Coroutine[Any, Any, Any]) -> Any:
-        try:
-            return drive(step)
-        except RetryExhausted:
-            with in_the_drivers_terms(self._operational_error):
-                raise
+        return drive_step(step, self._operational_error)
 
     # The pool
 

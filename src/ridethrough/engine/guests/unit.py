@@ -1,10 +1,11 @@
 """Running a framework's whole function again."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from ridethrough.coroutines import drive
 from ridethrough.engine.call import FREE_RERUNS
 from ridethrough.engine.client import Client
 from ridethrough.engine.options import Options
@@ -174,3 +175,12 @@ def in_the_drivers_terms(operational_error: Callable[[str], Exception]) -> Itera
             exhausted.last_error.add_note(str(exhausted).partition(" The last error")[0])
             raise exhausted.last_error from exhausted.last_error.__cause__
         raise operational_error(str(exhausted)) from exhausted
+
+
+def drive_step(step: Coroutine[Any, Any, T], operational_error: Callable[[str], Exception]) -> T:
+    """Run one of the engine's steps from a framework's hook."""
+    try:
+        return drive(step)
+    except RetryExhausted:
+        with in_the_drivers_terms(operational_error):
+            raise
