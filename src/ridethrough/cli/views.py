@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from ridethrough.drill.failover import Report
 from ridethrough.drill.status import Show, Status
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON. Progress goes to stderr.")]
 
 
 @contextmanager
