@@ -201,11 +201,15 @@ class DjangoApp:
 
     def __init__(self, url, database=None, **options):
         set_up_django()
-        parts = psycopg.conninfo.conninfo_to_dict(url)
-        keys = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
-        given = {name: parts.pop(key) for name, key in keys.items()}
+        scheme, path = url.split("://")
+        engine = {"sqlite": "sqlite3", "mariadb": "mysql"}.get(scheme, scheme)
+        parts, given = {}, {"NAME": path[1:]}
+        if scheme != "sqlite":
+            parts = psycopg.conninfo.conninfo_to_dict(f"postgresql://{path}")
+            keys = {"NAME": "dbname", "USER": "user", "PASSWORD": "password", "HOST": "host", "PORT": "port"}
+            given = {name: parts.pop(key) for name, key in keys.items()}
         given |= {
-            "ENGINE": "ridethrough.django.postgresql",
+            "ENGINE": f"ridethrough.django.{engine}",
             "RIDETHROUGH": {k.upper(): v for k, v in options.items()},
         }
         self.alias = f"db{next(self._numbers)}"
@@ -248,7 +252,8 @@ class DjangoApp:
 
     def close(self):
         self.connection.close()
-        self.connection.close_pool()
+        if self.connection.vendor == "postgresql":
+            self.connection.close_pool()
         del connections[self.alias], connections.settings[self.alias]
 
     def sql(self, text):

@@ -66,6 +66,8 @@ class Awaited:
 
     def __getattr__(self, name):
         value = getattr(self.target, name)
+        if name == "connection" and not hasattr(value, "__aenter__"):  # a blocking driver's own
+            return value
         return (
             (lambda *args, **kwargs: _finish(value(*args, **kwargs))) if callable(value) else _finish(value)
         )

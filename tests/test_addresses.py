@@ -46,7 +46,7 @@ def test_the_environment_and_the_service_file_fill_in(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("address", "says"),
     [
-        ("mysql://u:hunter2@h/db", "not supported"),
+        ("oracle://u:hunter2@h/db", "not supported"),
         ("jdbc:postgresql://h/db?password=hunter2", "JDBC"),
         ("DATABASE_URL=postgresql://u:hunter2@h/db", "variable's name"),
         ("postgresql://u:hunter2@h:port/db", "port"),

@@ -98,7 +98,8 @@ def accept_an_old_primary(monkeypatch):
 
 
 def trust_the_text(monkeypatch):
-    monkeypatch.setattr(postgresql, "READ_GUARD", Command("nothing", b""))
+    monkeypatch.setattr(postgresql, "READ_GUARD", [Command("nothing", b"")])
+    monkeypatch.setattr(postgresql, "around_read", lambda may_write: ((), ()))
 
 
 @pytest.mark.parametrize(

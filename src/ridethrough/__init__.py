@@ -1,6 +1,8 @@
 """Exactly-once database transactions through deadlocks, dropped connections and failover."""
 
 from ridethrough.deadlines import deadline
+from ridethrough.dialects.plain import PlainDialect
+from ridethrough.drivers.registry import register_dialect
 from ridethrough.engine.batches import split_batch
 from ridethrough.engine.keys import Key
 from ridethrough.errors import (
@@ -43,6 +45,7 @@ __all__ = [
     "Key",
     "KeyInFlight",
     "KeyReused",
+    "PlainDialect",
     "PrimaryChanged",
     "PrimaryLost",
     "Result",
@@ -57,6 +60,7 @@ __all__ = [
     "UsageError",
     "classify",
     "deadline",
+    "register_dialect",
     "set_default_policy",
     "split_batch",
 ]

@@ -221,6 +221,7 @@ class Trip:
 
 class Link:
     answers_all = hears_all = True
+    wrote_unseen = False
 
     def __init__(self, cluster, server, on_trip):
         self.cluster, self.on_trip = cluster, on_trip
@@ -276,6 +277,9 @@ class Link:
 
     def application_name(self):
         return self._tag
+
+    def holds(self, tag):
+        return self._tag.endswith(tag)
 
     def identify(self, backend):
         return True

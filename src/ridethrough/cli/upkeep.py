@@ -8,8 +8,7 @@ import typer
 
 from ridethrough.coroutines import drive
 from ridethrough.dialects import postgresql
-from ridethrough.drivers.psycopg.address import parse_address
-from ridethrough.drivers.psycopg.connect import new_client
+from ridethrough.drivers.registry import open_driver
 from ridethrough.engine.client import Lease
 from ridethrough.errors import SetupError
 from ridethrough.policy import Budget, RetryPolicy
@@ -33,8 +32,8 @@ def install(
     if print_sql:
         sys.stdout.write("".join(f"{command.sql.decode()};\n" for command in steps))
         return
-    address = parse_address(url)
-    client = new_client(address, THREADS, pool_size=1, ledger=False)
+    driver = open_driver(url)
+    client = driver.new_client(THREADS, pool_size=1, ledger=False)
     lease = Lease(client)
     try:
         line, _ = drive(lease.ready(Budget(RetryPolicy(timeout=10), client.now())))
@@ -45,4 +44,4 @@ def install(
     finally:
         lease.release()
         drive(client.close())
-    print(f"The ledger is installed in {address}.")
+    print(f"The ledger is installed in {driver.address}.")

@@ -1,8 +1,8 @@
 """What the engine needs to know of a database, and the values that the two exchange."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 Row = Sequence[str | None]
@@ -19,6 +19,8 @@ class Command(NamedTuple):
     """The same text is sent often, so it is worth preparing."""
     answers: bool = False
     """Its row is needed even when other commands follow it."""
+    tidy_up: bytes = b""
+    """Restores a setting that it changes, should it fail half way."""
 
 
 class Text(NamedTuple):
@@ -40,6 +42,12 @@ class Text(NamedTuple):
     """It may change a table, and with it the types that prepared statements have inferred."""
     undoes: bool = False
     """It goes back to a savepoint."""
+    commits: bool = False
+    """The server commits before it, as MySQL does for DDL."""
+    may_commit: bool = False
+    """It runs code that is free to commit or roll back."""
+    names: frozenset[str] = frozenset()
+    """What it may refer to, where only the catalogue can tell what that does."""
 
 
 class Fault(enum.Enum):
@@ -47,6 +55,9 @@ class Fault(enum.Enum):
 
     CONFLICT = enum.auto()
     """Only running the whole transaction again helps, even if a savepoint caught it."""
+    LOCK_TIMEOUT = enum.auto()
+    UNDONE = enum.auto()
+    """A procedure rolled back the work that came before it."""
     STALE_PLAN = enum.auto()
     READ_ONLY = enum.auto()
     CROWDED = enum.auto()
@@ -66,11 +77,14 @@ class Fault(enum.Enum):
 class Server:
     """One run of one server process. A restart or a promotion makes another."""
 
-    cluster: str
+    cluster: str = field(compare=False)
+    """Empty while it cannot be told."""
     started: str
     timeline: int | None
     """None on a standby."""
     writable: bool
+    presumed: bool = field(default=False, compare=False)
+    """The timeline is what it would be if this server was promoted, and not just left writable."""
 
 
 class Role(NamedTuple):
@@ -103,8 +117,38 @@ class Receipt(NamedTuple):
     ledger: str
 
 
+class Orphan(NamedTuple):
+    """A transaction whose client has gone."""
+
+    tag: str
+    backend: int | None
+
+
+class Effect(enum.Flag):
+    """What naming a table, view or routine can do, beyond what the statement's text shows."""
+
+    NONE = 0
+    WRITES = enum.auto()
+    LASTS = enum.auto()
+    """A write to it stays even if its transaction is rolled back."""
+
+
+Ask = Callable[[Command], Awaitable[Row]]
+Commands = Sequence[Command]
+
+
 class Dialect(Protocol):
+    SYSTEM: str
+    """OpenTelemetry's name for the database."""
+    RETRIES: bool
+    """False: every policy is ignored, and each error reaches the caller."""
     LEDGER_FORMAT: int
+    """0 for none. Any other is a promise to be a `LedgerDialect`."""
+
+    @property
+    def read_text(self) -> Callable[[bytes], Text]: ...
+    async def effects(self, ask: Ask, names: frozenset[str]) -> Mapping[str, Effect]:
+        """Of those of a text's `names` that have any."""
 
     def fault(self, error: BaseException) -> Fault | None: ...
     def server_answered(self, error: BaseException) -> bool: ...
@@ -113,15 +157,17 @@ class Dialect(Protocol):
 
     COMMIT: Command
     ROLLBACK: Command
-    READ_GUARD: Command
-    """Fails with Fault.WROTE if the transaction has written."""
-    BAR_COMMIT: Command
-    """Makes any COMMIT fail until UNBAR_COMMIT."""
-    UNBAR_COMMIT: Command
-    SHOW_ISOLATION: Command
+    READ_GUARD: Commands
+    """Fails with Fault.WROTE if the transaction has written. Empty where text and `effects` tell."""
+    BAR_COMMIT: Commands
+    """Makes any COMMIT fail until UNBAR_COMMIT. Empty where the link does the refusing."""
+    UNBAR_COMMIT: Commands
+
+    def around_read(self, may_write: bool) -> tuple[Commands, Commands]:
+        """Before and after a lone query, so that it fails with Fault.WROTE instead of writing."""
 
     def begin(self, isolation: str | None, read_only: bool | None, deferrable: bool) -> Command: ...
-    def label(self, application: str, tag: str) -> Command:
+    def label(self, application: str, tag: str) -> Commands:
         """Show the tag for as long as this transaction lasts."""
 
     def savepoint(self, number: int) -> Command: ...
@@ -129,32 +175,16 @@ class Dialect(Protocol):
     def rollback_to(self, number: int) -> Command: ...
     def fetch(self, cursor: int, rows: int) -> Command: ...
     def close_cursor(self, cursor: int) -> Command: ...
+    async def isolation(self, ask: Ask) -> str | None:
+        """The level of a transaction that was begun without one, if that can be told."""
 
-    ROLE: Command
-    STILL_STANDBY: Command
-    """A cheaper ROLE, for a server known to be a standby. It answers with a boolean."""
+    async def role(self, ask: Ask) -> Role: ...
+    async def is_still_standby(self, ask: Ask) -> bool:
+        """A cheaper `role`, for a server known to be a standby."""
 
-    def read_role(self, row: Row) -> Role: ...
-    def activity(self, recent: float) -> Command: ...
-    def read_activity(self, row: Row) -> Activity: ...
-    def is_true(self, row: Row) -> bool: ...
-
-    FIND_LEDGER: Command
-    HELLO: Command
-    """Answers with the ledger's identity, its format and the server's time in milliseconds."""
-
-    def install(self, subscribers_ready: bool = False) -> list[Command]: ...
-    def mark(self, receipt: Receipt) -> Command:
-        """Answers whether it marked: a read-only transaction cannot."""
-
-    def seal(self, receipt: Receipt) -> list[Command]:
-        """A whole transaction, whose last command but one answers with the slot's final count."""
-
-    def evict(self, tags: Sequence[str]) -> list[Command]: ...
-    def counts(self, slots: Sequence[str]) -> Command:
-        """Answers with each slot's count, in order, separated by commas; empty where unknown."""
-
-    def tidy(self, retired: Sequence[str]) -> list[Command]: ...
+    async def activity(self, ask: Ask, recent: float) -> Activity: ...
+    def evict(self, orphans: Sequence[Orphan]) -> Sequence[Commands]:
+        """Round trips that end these transactions. Each may fail without harm."""
 
     def claim(self, place: tuple[str, str], fingerprint: str, seconds: float, wait: bool) -> Command:
         """Answers with new and the key's owner, replay and the result (both in hex), mismatch or busy."""
@@ -164,3 +194,34 @@ class Dialect(Protocol):
         self, place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None
     ) -> Command:
         """Answers whether the batch moved, and its position, digest and whether it had finished before."""
+
+
+class LedgerDialect(Dialect, Protocol):
+    """Booleans in answers are "t" and "f"."""
+
+    FIND_LEDGER: Command
+
+    def hello(self, server: Server) -> Command:
+        """Answers with the ledger's identity, its format and the server's time in milliseconds."""
+
+    def install(self, subscribers_ready: bool = False) -> list[Command]: ...
+    def mark(self, receipt: Receipt) -> Command:
+        """Where a link hears every answer, it says whether it marked: a read-only transaction cannot."""
+
+    def seal(self, receipt: Receipt) -> list[Command]:
+        """A whole transaction, whose last command but one answers with the slot's final count."""
+
+    def counts(self, slots: Sequence[str]) -> Command:
+        """Answers with each slot's count, in order, separated by commas; empty where unknown."""
+
+    def tidy(self, retired: Sequence[str]) -> list[Command]: ...
+
+
+class CanaryDialect(LedgerDialect, Protocol):
+    """One whose texts can say `may_commit`."""
+
+    def canary(self, receipt: Receipt) -> Command:
+        """A mark that can be repeated, after which nothing commits by itself."""
+
+    def require_canary(self, receipt: Receipt) -> Command:
+        """Fails with Fault.UNDONE if the canary has been rolled back."""

@@ -15,7 +15,7 @@ from ridethrough.django import entities
 from ridethrough.engine import settle
 from ridethrough.engine.batches import Batch, OnProgress, require_no_transaction
 from ridethrough.engine.errands import Errand
-from ridethrough.engine.functions import require_finished, require_same_isolation
+from ridethrough.engine.functions import require_finished
 from ridethrough.engine.guests.carried import Carried
 from ridethrough.engine.guests.lease import connecting_within
 from ridethrough.engine.guests.unit import Unit, current_unit, in_the_drivers_terms, run_unit
@@ -186,16 +186,17 @@ def _protected(using: str | None) -> Any:
     connection = connections[using or DEFAULT_DB_ALIAS]
     if not hasattr(connection, "ridethrough"):
         raise UsageError(
-            f'Set the ENGINE of DATABASES[{connection.alias!r}] to "ridethrough.django.postgresql".'
+            f'Set the ENGINE of DATABASES[{connection.alias!r}] to "ridethrough.django.postgresql", '
+            '".mysql" or ".sqlite3".'
         )
     return connection
 
 
 def _check_joined_isolation(connection: Any, wanted: str | None) -> None:
     if wanted and not all(block._from_testcase for block in connection.atomic_blocks):
-        with connection.cursor() as cursor:
-            cursor._execute("SHOW transaction_isolation", None)  # below the query log
-            require_same_isolation(wanted, cursor.fetchone()[0])
+        connection.ensure_connection()
+        with connection.wrap_database_errors:
+            connection.step(connection.guest.require_isolation(wanted))
 
 
 def request_in(argument: object) -> Any:

@@ -85,6 +85,8 @@ class Call:
         was_dead = failed.is_lost and failed.idle_since is not None
         await transaction.roll_back()
         client.refuse_in_child(self._forks, raised)
+        if transaction.lasts or transaction.canary:
+            raised = await transaction.aftermath(raised, self.lease.line)
         error = self._transient_cause(transaction, raised)
         if error is None or (self.lease.pinned and self.lease.line is None):
             raise raised
@@ -115,7 +117,7 @@ class Call:
         if transaction.escaped or transaction.phase is Phase.COMMITTED or involves_doubt(raised):
             return None
         doom, policy = transaction.doom, self._budget.policy
-        if isinstance(doom, Error):
+        if isinstance(doom, Error) or not self._client.dialect.RETRIES:
             return None
         return next((error for error in (doom, raised) if error and policy.classify(error)), None)
 

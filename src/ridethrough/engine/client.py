@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from ridethrough.deadlines import current_deadline, deadline_exceeded
 from ridethrough.dialects.base import Dialect
+from ridethrough.engine.catalogue import Catalogue
 from ridethrough.engine.gate import Gate
 from ridethrough.engine.ledger import Ledger
 from ridethrough.engine.line import Line
@@ -41,6 +42,7 @@ class Client:
         self.reporter = Reporter(on_event)
         self.pool = Pool(gate, dialect, dial, runtime, pool_size, set_up, self.reporter.notify)
         self.ledger = Ledger(dialect, self.reporter, self.now, ledger, public_url)
+        self.catalogue = Catalogue(dialect, self.now)
         self.forks = 0
         self.hidden_writers: set[int] = set()
         """Hashes of statements, or runs of them, that look like reads and were found to write."""

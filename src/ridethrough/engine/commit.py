@@ -5,7 +5,7 @@ and raises anything else only if it did not.
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ridethrough.dialects.base import Command, Fault, Receipt
+from ridethrough.dialects.base import Command, Effect, Fault, Receipt
 from ridethrough.engine.ports import Reply, Statement, Status
 from ridethrough.engine.settle import note_interruption, settle, unknown
 from ridethrough.engine.transaction import Phase, Transaction
@@ -23,7 +23,10 @@ async def commit(transaction: Transaction) -> None:
         return
     _require_committable(transaction)
     if transaction.barred:
-        transaction.pending.append(transaction.dialect.UNBAR_COMMIT)
+        transaction.pending += transaction.dialect.UNBAR_COMMIT
+    if transaction.canary:  # again, in case a savepoint or a procedure undid it
+        transaction.pending.append(transaction.canary.mark)
+    transaction.wrote |= transaction.line.link.wrote_unseen
     if transaction.wrote or _is_suspect(transaction) or not await _commit_read(transaction):
         await _commit_write(transaction)
 
@@ -38,14 +41,18 @@ async def execute_alone(transaction: Transaction, statement: Statement, load: Ca
     text, dialect, client = statement.text, transaction.dialect, transaction.client
     if text.is_query and not text.session_state:
         if (key := lone_key(statement)) not in client.hidden_writers:
-            reply = await transaction.line.exchange([statement, dialect.READ_GUARD])
+            may_write = bool(text.names) and Effect.WRITES in await transaction.effect_of(text)
+            before, after = dialect.around_read(may_write)
+            reply = await transaction.line.exchange([*before, statement, *after])
             if reply.error is None:
                 transaction.end(Phase.COMMITTED)
-                return load(reply.results[0])
+                return load(reply.results[len(before)])
             if dialect.fault(reply.error) is not Fault.WROTE:
                 transaction.fail(reply.error)
             client.remember_writer(key)
         transaction.expect_write()
+    if text.commits:
+        return load(await execute_unprotected(transaction, statement))
     try:
         return load((await transaction.execute(statement))[0])
     except Exception as error:
@@ -54,11 +61,11 @@ async def execute_alone(transaction: Transaction, statement: Statement, load: Ca
     return load(await execute_unprotected(transaction, statement))
 
 
-async def execute_unprotected(transaction: Transaction, statement: Statement) -> Any:
+async def execute_unprotected(transaction: Transaction, statement: Statement, is_atomic: bool = False) -> Any:
     """VACUUM, a CALL that commits and the like run outside any transaction, and so outside the ledger."""
     line = transaction.line
-    if transaction.sent:
-        await transaction.restart()
+    transaction.client.catalogue.forget()
+    await transaction.restart()  # a dead connection shows here, where running again is still safe
     transaction.wrote = True
     reply = await _send_for_good(transaction, [statement], None)
     if (error := reply.error) is None:
@@ -69,7 +76,7 @@ async def execute_unprotected(transaction: Transaction, statement: Statement) ->
         transaction.maybe_committed = line.is_lost
     elif line.is_lost:
         raise unknown(transaction.client, None, "it runs outside a transaction, and so the ledger") from error
-    else:
+    elif statement.text.is_script or not (is_atomic or transaction.dialect.fault(error) is Fault.READ_ONLY):
         transaction.escaped = True
         error.add_note(
             "This statement runs outside a transaction: what it committed before failing is saved."
@@ -106,13 +113,14 @@ def _require_committable(transaction: Transaction) -> None:
 async def _commit_read(transaction: Transaction) -> bool:
     """Commit if the server agrees that nothing was written. Losing this reply loses nothing."""
     dialect, number = transaction.dialect, transaction.next_number()
-    steps = [*transaction.pending, dialect.savepoint(number), dialect.READ_GUARD, dialect.COMMIT]
+    guard = [dialect.savepoint(number), *dialect.READ_GUARD] if dialect.READ_GUARD else []
+    steps = [*transaction.pending, *guard, dialect.COMMIT]
     transaction.pending = [dialect.rollback_to(number)]
     reply = await transaction.line.exchange(steps)
     if reply.error is None:
         transaction.end(Phase.COMMITTED)
         return True
-    if dialect.fault(reply.error) is not Fault.WROTE:
+    if not guard or dialect.fault(reply.error) is not Fault.WROTE:
         transaction.fail(reply.error)
     transaction.client.remember_writer(transaction.queries)
     transaction.expect_write()
@@ -122,14 +130,16 @@ async def _commit_read(transaction: Transaction) -> bool:
 async def _commit_write(transaction: Transaction) -> None:
     client, dialect, line = transaction.client, transaction.dialect, transaction.line
     receipt = transaction.receipt()
-    marks = [dialect.mark(receipt)] if receipt and not transaction.marked else []
+    marks = [client.ledger.dialect.mark(receipt)] if receipt and not transaction.marked else []
     reply = await _send_for_good(transaction, [*transaction.pending, *marks, dialect.COMMIT], receipt)
     error = reply.error
     if error is None and not reply.unreplicated and not client.gate.topology.is_former(line.server):
-        if receipt and (
-            not marks or not line.link.answers_all or dialect.is_true(line.link.row(reply.results[-2]))
-        ):
+        if receipt and (not marks or not line.link.answers_all or line.link.row(reply.results[-2])[0] == "t"):
             client.ledger.slots.acknowledge(transaction.slot, line.server, client.now())
+    elif error and marks and dialect.fault(error) is Fault.WROTE:  # it is read-only, so the mark was needless
+        transaction.wrote = False
+        if error := (await line.exchange([dialect.ROLLBACK])).error:
+            transaction.fail(error)
     elif error and line.link.status() is Status.FAILED:  # COMMIT was never reached
         transaction.note_ledger_error(error)
         transaction.fail(error)
@@ -170,7 +180,7 @@ async def _settle(transaction: Transaction, receipt: Receipt | None, error: Exce
         diagnose(error, Transient.MAYBE_APPLIED)
         error.add_note("The server reported a commit that its standby or successor did not confirm.")
     slot.in_doubt = True
-    client.ledger.orphan(slot, line.server)
+    client.ledger.orphan(slot, line)
     transaction.lease.drop(error)
     if receipt is None:
         if not transaction.options.idempotent:

@@ -18,14 +18,13 @@ class Errand(Protocol):
 
 async def ask_in(transaction: Transaction, make: Callable[[Transaction], Command]) -> tuple[Transaction, Row]:
     transaction.expect_write()
-    if transaction.receipt() is None:
+    if transaction.dialect.LEDGER_FORMAT and transaction.receipt() is None:
         raise UsageError(
             "A key is stored in the ledger, so it needs a primary, ledger=True and no read_only."
         )
     transaction.client.ledger.note_key()
     try:
-        (result,) = await transaction.execute(make(transaction))
+        return transaction, await transaction.ask(make(transaction))
     except Exception as error:
         transaction.note_ledger_error(error)
         raise
-    return transaction, transaction.line.link.row(result)

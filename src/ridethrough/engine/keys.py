@@ -77,7 +77,7 @@ class Claim:
         self, key: Key, fingerprint: str, codec: Codec, rewind: Callable[[], None] | None = None
     ) -> None:
         self._key, self._fingerprint, self._codec, self._rewind = key, fingerprint, codec, rewind
-        self._asked = False
+        self._asked = self._waits = False
 
     async def around(self, ask: Ask, body: Body) -> Any:
         if self._rewind:
@@ -109,15 +109,19 @@ class Claim:
 
         def command(transaction: Transaction) -> Command:
             # On a rerun, whoever holds the key may be our own last attempt, on its way out.
-            wait, self._asked = self._key.wait or self._asked, True
+            self._waits, self._asked = self._key.wait or self._asked, True
             used.append(transaction)
-            return transaction.dialect.claim(self._key.place, self._fingerprint, self._key.seconds, wait)
+            key = self._key
+            return transaction.dialect.claim(key.place, self._fingerprint, key.seconds, self._waits)
 
         try:
             return await ask(command)
         except Exception as error:
+            fault = used[-1].dialect.fault(error) if used else None
+            if fault is Fault.LOCK_TIMEOUT and not self._waits:
+                return used[-1], ("busy", None)
             # Above READ COMMITTED, this is how a caller that waited learns that the other has committed.
-            if used and used[-1].dialect.fault(error) is Fault.CONFLICT:
+            if fault is Fault.CONFLICT:
                 used[-1].reruns_free = True
             raise
 

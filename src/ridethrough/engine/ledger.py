@@ -7,8 +7,9 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
+from typing import cast
 
-from ridethrough.dialects.base import Command, Dialect, Server
+from ridethrough.dialects.base import Command, Dialect, LedgerDialect, Orphan, Server
 from ridethrough.engine.line import Line
 from ridethrough.engine.ports import Reply, Status
 from ridethrough.engine.reporter import Reporter
@@ -29,8 +30,8 @@ class Ledger:
     def __init__(
         self, dialect: Dialect, reporter: Reporter, now: Callable[[], float], enabled: bool, public_url: str
     ) -> None:
-        self.enabled = enabled
-        self._dialect = dialect
+        self.enabled = enabled and bool(dialect.LEDGER_FORMAT)
+        self.dialect = cast(LedgerDialect, dialect)  # with no ledger there is no receipt, and so no use of it
         self._reporter = reporter
         self._now = now
         self._public_url = public_url
@@ -38,12 +39,13 @@ class Ledger:
 
     def start_afresh(self) -> None:
         self.slots = Slots()
+        self.canaries = Slots()
         self._lock = threading.Lock()
         self._book: Book | None = None
         self._keys = 0
         self._stamp: str | None = None
         self._audited: Server | None = None
-        self._orphans: list[tuple[Server, str]] = []
+        self._orphans: list[tuple[Server, Orphan]] = []
         self._tidied_at = -math.inf
         self._chores_at = -math.inf
 
@@ -88,16 +90,16 @@ class Ledger:
     def recheck(self) -> None:
         self._book = None
 
-    def orphan(self, slot: Slot, server: Server) -> None:
+    def orphan(self, slot: Slot, line: Line) -> None:
         """The slot's transaction may live on in the server, holding locks that a rerun would wait for."""
         slot.reusable = False
-        self._orphans.append((server, slot.tag))
+        self._orphans.append((line.server, Orphan(slot.tag, line.backend)))
 
     async def tidy(self, line: Line, leaving: bool = False) -> None:
         self._tidied_at = now = self._now()
-        retired = self.slots.pop_expired(now, everything=leaving)
+        retired = [slot for each in (self.slots, self.canaries) for slot in each.pop_expired(now, leaving)]
         if retired or not leaving:
-            await self._try(line, self._dialect.tidy(retired))
+            await self._try(line, self.dialect.tidy(retired))
 
     def missing(self, book: Book) -> SetupError:
         self.recheck()
@@ -111,16 +113,16 @@ class Ledger:
         return not book.identity and now - book.checked_at >= _RECHECK_MISSING
 
     async def _greet(self, line: Line) -> Book:
-        dialect, server = self._dialect, line.server
+        dialect, server = self.dialect, line.server
         if not self.enabled or not server.writable:
             return Book(server, math.inf)
-        if not dialect.is_true(await line.ask(dialect.FIND_LEDGER)):
+        if (await line.ask(dialect.FIND_LEDGER))[0] != "t":
             self._stamp = None
             if self._audited == server:
                 self.slots.forget_commits()  # dropped by hand: its rows are gone, and no commit is lost
             if error := (await self._try(line, dialect.install())).error:
                 return Book(server, self._now(), problem=f"it could not be installed: {_words(error)}")
-        reply = await self._try(line, [dialect.HELLO])
+        reply = await self._try(line, [dialect.hello(server)])
         if reply.error:
             return Book(server, self._now(), problem=f"it cannot be used: {_words(reply.error)}")
         identity, version, server_ms = line.link.row(reply.results[0])
@@ -132,9 +134,10 @@ class Ledger:
     async def _evict(self, line: Line) -> None:
         with self._lock:
             orphans, self._orphans = self._orphans, []
-        if tags := [tag for server, tag in orphans if server == line.server]:
+        if here := [orphan for server, orphan in orphans if server == line.server]:
             try:
-                await self._try(line, self._dialect.evict(tags))
+                for commands in self.dialect.evict(here):
+                    await self._try(line, commands)
             except BaseException:
                 self._orphans += orphans
                 raise
@@ -145,7 +148,7 @@ class Ledger:
             return
         acked = {slot: slot.acked for slot in self.slots.unconfirmed(book)}
         if acked:
-            row = await line.ask(self._dialect.counts([slot.id for slot in acked]))
+            row = await line.ask(self.dialect.counts([slot.id for slot in acked]))
             lost = 0
             with self._lock:  # several callers may have asked at once
                 for (slot, expected), found in zip(acked.items(), str(row[0]).split(","), strict=True):
@@ -165,7 +168,7 @@ class Ledger:
                 raise reply.error
             log.debug("A ledger chore was refused: %s", reply.error)
             if line.link.status() is not Status.IDLE and (
-                error := (await line.exchange([self._dialect.ROLLBACK])).error
+                error := (await line.exchange([self.dialect.ROLLBACK])).error
             ):
                 raise error
         return reply

@@ -42,7 +42,7 @@ class Line:
         self._cut_because: str | None = None
 
     async def greet(self, dialect: Dialect) -> None:
-        self.server, backend, self.ledger_stamp = dialect.read_role(await self.ask(dialect.ROLE))
+        self.server, backend, self.ledger_stamp = await dialect.role(self.ask)
         self.backend = backend if self.link.identify(backend) else None
 
     async def exchange(self, steps: Sequence[Command | Statement], committing: bool = False) -> Reply:

@@ -19,7 +19,7 @@ class Endpoint(NamedTuple):
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host or "the default socket"
-        return f"{host}:{self.port}"
+        return f"{host}:{self.port}" if self.port else host
 
 
 class Wanted(enum.Enum):
@@ -69,6 +69,8 @@ class Link(Protocol):
     """Whether `heard_at` follows every wait, or the driver does some out of our sight."""
     answers_all: bool
     """Whether every command's row comes back, or only the last's and those that say they answer."""
+    wrote_unseen: bool
+    """The driver has run what may be a write in this transaction, and the server cannot be asked."""
 
     async def exchange(self, steps: Sequence[Command | Statement]) -> Reply:
         """Send the steps in one round trip. None runs after one that fails.
@@ -79,6 +81,9 @@ class Link(Protocol):
     def row(self, result: Any) -> Row: ...
     def status(self) -> Status: ...
     def application_name(self) -> str: ...
+    def holds(self, tag: str) -> bool:
+        """Whether the open transaction is still the one that was labelled with this tag."""
+
     def identify(self, backend: int) -> bool:
         """Learn which backend answered, and say whether it is this link's own and not a pooler's."""
 

@@ -125,7 +125,7 @@ class Prober:
             while True:
                 activity = None
                 if self._pace is WORRIED:
-                    activity = self._dialect.read_activity(await line.ask(self._dialect.activity(UNANSWERED)))
+                    activity = await self._dialect.activity(line.ask, UNANSWERED)
                 probes.active_at = now()
                 self._report(endpoint, Sighting(asked_at, now(), line.server, activity=activity))
                 if self._is_spare(probes, signal, now() - began):
@@ -150,7 +150,7 @@ class Prober:
 
     async def _ask_again(self, line: Line) -> None:
         was_standby = line.server.timeline is None
-        if not (was_standby and self._dialect.is_true(await line.ask(self._dialect.STILL_STANDBY))):
+        if not (was_standby and await self._dialect.is_still_standby(line.ask)):
             await line.greet(self._dialect)
 
     def _is_spare(self, probes: _Probes, signal: Signal, age: float) -> bool:

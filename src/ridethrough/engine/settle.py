@@ -88,7 +88,7 @@ async def _seal(lease: Lease, receipt: Receipt, timeout: float) -> tuple[int | N
     until = min(client.now() + timeout, current_deadline())
     while True:
         line, _ = await lease.acquire(until, timeout, settling=True)
-        reply = await line.exchange(client.dialect.seal(receipt), committing=True)
+        reply = await line.exchange(client.ledger.dialect.seal(receipt), committing=True)
         error = reply.error
         if error is None and not reply.unreplicated and not client.gate.topology.is_former(line.server):
             count = line.link.row(reply.results[-2])[0]

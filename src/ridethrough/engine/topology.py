@@ -165,7 +165,9 @@ class Topology:
         )
 
     def _note_timeline(self, endpoint: Endpoint, server: Server, timeline: int, now: float) -> None:
-        newest = self.timelines[server.cluster] = max(timeline, self.timelines.get(server.cluster, 0))
+        newest = self.timelines.get(server.cluster, 0)
+        if timeline > newest and not server.presumed:
+            newest = self.timelines[server.cluster] = timeline
         if timeline < newest and self._refused.get(endpoint) != server:
             self._refused[endpoint] = server
             self.events.append(StalePrimaryRefused(str(endpoint), timeline, newest))
@@ -194,12 +196,20 @@ class Topology:
     def _conflict(self, found: list[Route]) -> str | None:
         if self.wanted is not Wanted.PRIMARY:
             return None
-        if len(clusters := {route.server.cluster: route.endpoint for route in found}) > 1:
+        if (
+            len(clusters := {route.server.cluster: route.endpoint for route in found if route.server.cluster})
+            > 1
+        ):
             return (
                 f"The hosts {' and '.join(map(str, clusters.values()))} belong to different clusters. "
                 "List only one primary and its standbys in a URL."
             )
         if len(rivals := {route.server: route.endpoint for route in found if self.suits(route.server)}) > 1:
+            if any(server.presumed for server in rivals):
+                return (
+                    f"{' and '.join(map(str, rivals.values()))} are both primaries, as far as can be told: "
+                    "both are writable. Make every server but the primary read-only."
+                )
             return (
                 f"{' and '.join(map(str, rivals.values()))} are both primaries on the same timeline, "
                 f"{next(iter(rivals)).timeline}, so their data is diverging. Stop all but one of them."
@@ -247,6 +257,8 @@ class Topology:
             self.recovered_at = now
         if last and route != last:
             self.generation += 1
+        if route.server.presumed and route.server.timeline and self.wanted is Wanted.PRIMARY:
+            self.timelines[route.server.cluster] = route.server.timeline  # it had no rival
         self.route = self.last_route = route
         self._lost_at = self._failure = None
         self._missed = False

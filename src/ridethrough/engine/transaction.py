@@ -8,14 +8,16 @@ import enum
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from ridethrough.dialects.base import Command, Fault, Receipt, Text
+from ridethrough.dialects.base import Command, Effect, Fault, Receipt, Row, Text
+from ridethrough.engine.canary import Canary
 from ridethrough.engine.client import Lease
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Reply, Statement, Status, Wanted
+from ridethrough.engine.settle import unknown
 from ridethrough.engine.slots import Book
 from ridethrough.errors import Error, UsageError
-from ridethrough.policy import RetryPolicy
+from ridethrough.policy import RetryPolicy, involves_doubt
 from ridethrough.transient import Transient, classify, diagnose
 
 if TYPE_CHECKING:
@@ -45,6 +47,9 @@ class Transaction:
     marked = False
     escaped = False
     """Some of its work may be saved already, so it must not run again."""
+    lasts = False
+    """It wrote to a table that does not roll back."""
+    canary: Canary | None = None
     maybe_committed = False
     """It is declared idempotent, and the reply to its COMMIT was lost."""
     slot_refused = False
@@ -78,7 +83,7 @@ class Transaction:
             options = self.options
             self.pending += (
                 self.dialect.begin(options.isolation, options.read_only, options.deferrable),
-                self.dialect.label(self.line.application, self.slot.tag),
+                *self.dialect.label(self.line.application, self.slot.tag),
             )
 
     def before_statement(self, sql: bytes, text: Text) -> None:
@@ -86,6 +91,11 @@ class Transaction:
             raise UsageError(
                 "BEGIN, COMMIT and ROLLBACK are ridethrough's to send. Put the statements in a "
                 "@db.transactional function: returning commits, and raising rolls back."
+            )
+        if text.commits:
+            raise UsageError(
+                "This statement cannot be part of a transaction: the server would commit first, or refuse "
+                "it. Run it on the database, outside any transactional function."
             )
         if text.writes:
             self.expect_write()
@@ -98,15 +108,63 @@ class Transaction:
             raise self.client.ledger.missing(self.book)
         self.wrote = True
 
+    async def effect_of(self, text: Text) -> Effect:
+        self.require_usable()
+        if text.redefines:
+            self.client.catalogue.forget()
+        if not text.names or self.options.read_only or self.doom:
+            return Effect.NONE
+        return await self.client.catalogue.effect_of(text.names, self._ask_aside)
+
+    async def look_into(self, text: Text) -> Sequence[Command]:
+        """Take in what the catalogue says of a statement. Returns what must follow it, if it succeeds."""
+        had_written, effect = self.wrote, await self.effect_of(text)
+        if effect and (text.writes or Effect.WRITES in effect):
+            self.wrote = True
+            self.lasts |= Effect.LASTS in effect
+        if not text.may_commit or self.doom:
+            return ()
+        self.expect_write()
+        self.begin()
+        if receipt := self.receipt():
+            self.canary = self.canary or Canary(self.client, self.book, receipt)
+            self.pending.append(self.canary.mark)
+            return [self.canary.check] * had_written
+        self.lasts = not self.options.read_only  # with no ledger, nothing can tell
+        return ()
+
+    async def ask(self, command: Command) -> Row:
+        return self.line.link.row((await self.execute(command))[0])
+
+    async def _ask_aside(self, command: Command) -> Row:
+        """A question that need not wait for BEGIN."""
+        self._require_line_free()
+        try:
+            return await self.line.ask(command)
+        except Exception as error:
+            self.fail(error)
+        except BaseException:
+            self.interrupted()
+            raise
+
     async def execute(self, statement: Statement | Command, then: Sequence[Command] = ()) -> list[Any]:
         """Send a statement through the link. Returns its result, and those of the commands after it."""
         if isinstance(statement, Command):
             self.begin()
-        else:
-            self.before_statement(statement.template, statement.text)
-            if statement.text.is_script:
-                await self.flush()
-        return (await self.send([statement, *then])).results[-1 - len(then) :]
+            return (await self.send([statement, *then])).results[-1 - len(then) :]
+        return await self.execute_all([statement], then)
+
+    async def execute_all(self, statements: Sequence[Statement], then: Sequence[Command] = ()) -> list[Any]:
+        """The same for several runs of one statement."""
+        first = statements[0]
+        text = first.text
+        afterwards = await self.look_into(text) if text.names or text.may_commit else ()
+        self.before_statement(first.template, text)
+        if text.is_script:
+            await self.flush()
+        results = (await self.send([*statements, *then])).results[-len(statements) - len(then) :]
+        self.pending += afterwards
+        return results
 
     async def run_foreign(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Let the driver do something of its own inside this transaction."""
@@ -133,15 +191,14 @@ class Transaction:
         self.lent = True
         if not self.barred:
             self.barred = True
-            self.pending.append(self.dialect.BAR_COMMIT)
+            self.pending += self.dialect.BAR_COMMIT
 
     async def flush(self) -> None:
         if self.pending and self.line.link.status() is not Status.BUSY:
             await self.send([])
 
     async def send(self, steps: list[Command | Statement]) -> Reply:
-        if self.line.waiting_since is not None:
-            self.misuse("A transaction runs one statement at a time. Finish each before starting the next.")
+        self._require_line_free()
         pending, self.pending, self.sent = self.pending, [], True
         try:
             reply = await self.line.exchange([*pending, *steps])
@@ -155,6 +212,10 @@ class Transaction:
             self.fail(reply.error)
         self.check_intact()
         return reply
+
+    def _require_line_free(self) -> None:
+        if self.line.waiting_since is not None:
+            self.misuse("A transaction runs one statement at a time. Finish each before starting the next.")
 
     def receipt(self) -> Receipt | None:
         """What to ask the ledger about this commit. A read-only transaction can leave no mark there."""
@@ -181,6 +242,12 @@ class Transaction:
 
     def fail(self, error: Exception) -> NoReturn:
         status = self.line.link.status()
+        if self.canary and self.dialect.fault(error) is Fault.UNDONE:
+            self.doom = UsageError(
+                "A procedure rolled back the transaction that called it, and with it the work that came "
+                "before. Have it raise an error instead, or call it on its own."
+            )
+            raise self.doom from error
         if status is Status.LOST and not self.escaped and not isinstance(self.doom, Error):
             self.doom = error  # the loss matters more than an error that a savepoint was about to undo
         elif status is not Status.OPEN and status is not Status.BUSY:
@@ -210,7 +277,7 @@ class Transaction:
         """The tag lasts exactly as long as the transaction that we began, and reading it is free."""
         link = self.line.link
         if (status := link.status()) is Status.OPEN:
-            return link.application_name().endswith(self.slot.tag)
+            return link.holds(self.slot.tag)
         return status is not Status.IDLE
 
     def check_intact(self, cause: Exception | None = None) -> None:
@@ -246,6 +313,29 @@ class Transaction:
         finally:
             self.abandon()
 
+    async def aftermath(self, raised: Exception, line: Line | None) -> Exception:
+        """After a rollback: the error to go on with, which says so if some of the work was not undone."""
+        canary, self.canary = self.canary, None
+        if not (self.lasts or canary) or self.phase is Phase.COMMITTED or involves_doubt(raised):
+            return raised
+        if self.lasts and self.options.idempotent:
+            return raised
+        if self.lasts:
+            why = (
+                "it wrote to a table that cannot roll back, or called a procedure with no ledger to watch it"
+            )
+        elif canary and await canary.may_have_committed(line, self.policy.timeout):
+            why = "a procedure committed it part of the way through"
+        else:
+            return raised
+        self.escaped = True
+        if not self.line.is_lost:
+            raised.add_note(f"Part of this transaction may be saved, so it was not run again: {why}.")
+            return raised
+        doubt = unknown(self.client, None, f"its connection was lost, and {why}")
+        doubt.__cause__ = raised
+        return doubt
+
     async def restart(self) -> None:
         """Undo all that was sent, and begin again on the same line."""
         self.doom = None
@@ -259,8 +349,7 @@ class Transaction:
             return
         line = self.line
         if line.link.status() is not Status.IDLE and self.lease.line is line:
-            if self.phase is Phase.OPEN:
-                self.client.ledger.orphan(self.slot, line.server)
+            self.client.ledger.orphan(self.slot, line)
             if line.is_lost and self.doom and classify(self.doom):
                 self.lease.drop(self.doom)
             else:
@@ -274,6 +363,8 @@ class Transaction:
         self.client.ledger.slots.give_back(self.slot)
         if phase is Phase.COMMITTED:
             self.client.reporter.counts["transactions"] += 1
+            if self.canary and self.wrote:
+                self.canary.note_commit(self.line)
 
     async def _is_demotion(self, error: Exception) -> bool:
         """Whether the server has changed its role. The user's own READ ONLY gives the same error."""
@@ -281,5 +372,9 @@ class Transaction:
         is_read_only = dialect.fault(error) is Fault.READ_ONLY and not self.options.read_only
         if not (is_read_only or self.slot_refused) or self.client.gate.topology.wanted is not Wanted.PRIMARY:
             return False
-        reply = await line.exchange([dialect.ROLE])
-        return bool(reply.error) or dialect.read_role(line.link.row(reply.results[0])).server != line.server
+        try:
+            return (await dialect.role(line.ask)).server != line.server
+        except Error:
+            raise
+        except Exception:
+            return True

@@ -18,7 +18,8 @@ from ridethrough.engine.reporter import OnEvent
 from ridethrough.engine.savepoints import require_turn
 from ridethrough.errors import UsageError
 from ridethrough.native import bulk
-from ridethrough.native.core import Core, Plan, link_of
+from ridethrough.native.core import Core, Plan
+from ridethrough.native.statements import link_of
 from ridethrough.policy import RetryPolicy, checked_policy
 from ridethrough.runtime.base import SocketRuntime
 

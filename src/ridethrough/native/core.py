@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from ridethrough.dialects import postgresql
+from ridethrough.dialects.base import Text
+from ridethrough.drivers.registry import open_driver
 from ridethrough.engine import nesting
 from ridethrough.engine.arguments import rewinder
 from ridethrough.engine.batches import Batch, require_no_transaction
@@ -25,7 +26,16 @@ from ridethrough.engine.settle import disown_token, resolve
 from ridethrough.engine.transaction import Transaction
 from ridethrough.errors import InvalidValue, UsageError
 from ridethrough.native.bulk import copies_of
-from ridethrough.native.statements import Load, Request, batches, encode, execute, load_all, may_write
+from ridethrough.native.statements import (
+    Load,
+    Request,
+    batches,
+    encode,
+    execute,
+    link_of,
+    load_all,
+    may_write,
+)
 from ridethrough.policy import Budget, RetryPolicy, checked_policy, default_policy
 from ridethrough.runtime.base import SocketRuntime
 
@@ -54,19 +64,16 @@ class Core:
         on_connect: Callable[[Any], object] | None,
         on_event: OnEvent | None,
     ) -> None:
-        from ridethrough.drivers.psycopg.address import parse_address
-        from ridethrough.drivers.psycopg.connect import new_client
-
         if isinstance(pool_size, bool) or not isinstance(pool_size, int) or pool_size < 1:
             raise InvalidValue(f"pool_size must be a whole number, 1 or more, not {pool_size!r}.")
         self.is_async = runtime.is_async
         check_callback("on_connect", on_connect, may_be_async=self.is_async)
         check_callback("on_event", on_event, may_be_async=False)
-        self.address = address = parse_address(url)
+        driver = open_driver(url)
+        self.address = driver.address
         self._policy = checked_policy(policy)
         self._wrap = wrap
-        self.client = new_client(
-            address,
+        self.client = driver.new_client(
             runtime,
             pool_size=pool_size,
             ledger=ledger,
@@ -100,12 +107,12 @@ class Core:
         async def start(transaction: Transaction) -> tuple[list[Any], AsyncIterator[list[Any]] | None]:
             statement = encode(transaction, request)
             # On a session, an open cursor would take in the statements that its reader runs meanwhile.
-            if statement.text.is_query and not scope.session and not may_write(transaction, statement):
+            if statement.text.is_query and not scope.session and not await may_write(transaction, statement):
                 rest = batches(transaction, request, alone=True)
                 try:
                     return await anext(rest), rest
                 except UsageError:
-                    if not may_write(transaction, statement):
+                    if not await may_write(transaction, statement):
                         raise
                 await transaction.restart()
             rows = await execute_alone(transaction, statement, lambda got: load_all(statement, got, request))
@@ -242,16 +249,18 @@ class Core:
         return require_finished(result)
 
 
-def link_of(line: Line) -> Any:
-    return line.link
-
-
 def lend(transaction: Transaction) -> Any:
     """The driver's connection, inside this transaction."""
 
-    def run_in_turn(operation: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    async def run_in_turn(operation: Callable[[], Awaitable[T]], text: Text | None = None) -> T:
         require_turn(transaction)
-        return transaction.run_foreign(operation)
+        if text is None:
+            return await transaction.run_foreign(operation)
+        afterwards = await transaction.look_into(text)
+        transaction.before_statement(b"", text)
+        result = await transaction.run_foreign(operation)
+        transaction.pending += afterwards
+        return result
 
     require_turn(transaction)
     transaction.lend()
@@ -264,22 +273,20 @@ def lend(transaction: Transaction) -> Any:
 async def _set_up(line: Line, row_factory: Any, on_connect: Callable[[Any], object] | None) -> None:
     link = link_of(line)
     if row_factory:
-        link.connection.row_factory = row_factory
+        link.use_row_factory(row_factory)
     if on_connect:
-        link.lend(line.watch, autocommit=True)
+        link.lend(lambda operation, text=None: line.watch(operation), autocommit=True)
         try:
             result = on_connect(link.connection)
             if inspect.isawaitable(result):
                 await result
         finally:
             link.take_back(keep_changes=True)
-    link.take_over_preparing()
+    link.finish_set_up()
 
 
 async def _require_isolation(transaction: Transaction, wanted: str | None) -> None:
     if wanted is None:
         return
-    actual = transaction.options.isolation
-    if actual is None:
-        actual = transaction.line.link.row((await transaction.execute(postgresql.SHOW_ISOLATION))[0])[0]
-    require_same_isolation(wanted, actual)
+    if actual := transaction.options.isolation or await transaction.dialect.isolation(transaction.ask):
+        require_same_isolation(wanted, actual)

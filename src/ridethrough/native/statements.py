@@ -2,17 +2,15 @@
 
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from ridethrough.dialects.base import Fault
+from ridethrough.dialects.base import Effect, Fault
+from ridethrough.drivers.base import NativeLink, NativeStatement
 from ridethrough.engine.commit import commit, lone_key
+from ridethrough.engine.line import Line
 from ridethrough.engine.savepoints import require_turn
 from ridethrough.engine.transaction import Transaction
 from ridethrough.errors import UsageError
-
-if TYPE_CHECKING:
-    from ridethrough.drivers.psycopg.link import PsycopgLink
-    from ridethrough.drivers.psycopg.statement import PsycopgStatement
 
 T = TypeVar("T")
 
@@ -30,37 +28,42 @@ class Result:
     rowcount: int
     """The rows that the statement changed or returned, or -1 if it has no count."""
     lastrowid: int | None = None
-    """Always None on PostgreSQL: use RETURNING."""
+    """On MySQL and SQLite, the id that an INSERT made. Elsewhere None: use RETURNING or OUTPUT."""
 
 
-Load = Callable[["PsycopgStatement", Any, Request], T]
+Load = Callable[[NativeStatement, Any, Request], T]
 
 
-def load_result(statement: "PsycopgStatement", result: Any, request: Request) -> Result:
-    return Result(statement.rowcount(result))
+def load_result(statement: NativeStatement, result: Any, request: Request) -> Result:
+    return Result(statement.rowcount(result), statement.lastrowid(result))
 
 
-def load_all(statement: "PsycopgStatement", result: Any, request: Request) -> list[Any]:
+def load_all(statement: NativeStatement, result: Any, request: Request) -> list[Any]:
     return statement.rows(result, request.row_factory)
 
 
-def load_one(statement: "PsycopgStatement", result: Any, request: Request) -> Any:
+def load_one(statement: NativeStatement, result: Any, request: Request) -> Any:
     return next(iter(statement.rows(result, request.row_factory, limit=1)), None)
 
 
-def load_value(statement: "PsycopgStatement", result: Any, request: Request) -> Any:
+def load_value(statement: NativeStatement, result: Any, request: Request) -> Any:
     return statement.value(result)
 
 
-def encode(transaction: Transaction, request: Request) -> "PsycopgStatement":
+def link_of(line: Line) -> NativeLink:
+    return cast(NativeLink, line.link)
+
+
+def encode(transaction: Transaction, request: Request) -> NativeStatement:
     transaction.require_usable()
     require_turn(transaction)
-    statement = cast("PsycopgLink", transaction.line.link).encode(request.sql, request.params)
+    statement = link_of(transaction.line).encode(request.sql, request.params)
     if statement.text.session_state and not transaction.lease.pinned:
         raise UsageError(
             f"{statement.text.session_state} sets state that would stay on one pooled connection and vanish "
-            "with it. Use the form that ends with the transaction (SET LOCAL, ON COMMIT DROP, "
-            "pg_advisory_xact_lock), on_connect= for every connection, or `with db.session():` to hold one."
+            "with it. Use on_connect= for every connection, `with db.session():` to hold one, or on "
+            "PostgreSQL the form that ends with the transaction (SET LOCAL, ON COMMIT DROP, "
+            "pg_advisory_xact_lock)."
         )
     if statement.text.copies:
         raise UsageError(
@@ -74,8 +77,9 @@ async def execute(transaction: Transaction, request: Request, load: Load[T]) -> 
     return load(statement, (await transaction.execute(statement))[0], request)
 
 
-def may_write(transaction: Transaction, statement: "PsycopgStatement") -> bool:
-    return lone_key(statement) in transaction.client.hidden_writers
+async def may_write(transaction: Transaction, statement: NativeStatement) -> bool:
+    is_known = lone_key(statement) in transaction.client.hidden_writers
+    return is_known or Effect.WRITES in await transaction.effect_of(statement.text)
 
 
 async def batches(
@@ -90,7 +94,7 @@ async def batches(
         yield await execute(transaction, request, load_all)
         return
     dialect, number, key = transaction.dialect, transaction.next_number(), lone_key(statement)
-    fetch, guard = dialect.fetch(number, _BATCH), [dialect.READ_GUARD] * alone
+    fetch, guard = dialect.fetch(number, _BATCH), dialect.READ_GUARD if alone else ()
     try:
         result = (await transaction.execute(statement.as_cursor(number), [fetch, *guard]))[1]
         while len(rows := load_all(statement, result, request)) == _BATCH:

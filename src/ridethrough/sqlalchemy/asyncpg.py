@@ -8,7 +8,8 @@ import asyncpg
 from sqlalchemy.util import await_only
 
 from ridethrough.dialects.base import Command
-from ridethrough.drivers.guests import DriverCall, ScriptLink, script, split_at_answers
+from ridethrough.drivers.guests import DriverCall
+from ridethrough.drivers.postgresql_guests import ScriptLink, script, split_at_answers
 from ridethrough.engine.guests.ports import GuestStatement, Work
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Reply, Status

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from ridethrough.engine import nesting
 from ridethrough.engine.batches import Batch, OnProgress, require_no_transaction
 from ridethrough.engine.errands import Errand
-from ridethrough.engine.functions import require_finished, require_same_isolation, without_handle
+from ridethrough.engine.functions import require_finished, without_handle
 from ridethrough.engine.guests.carried import Carried
 from ridethrough.engine.guests.lease import connecting_within
 from ridethrough.engine.guests.unit import Unit, run_unit
@@ -138,8 +138,7 @@ async def _run(
 
     if (scope := nesting.current(protection, protection.is_async)).transaction:
         if options.isolation:
-            actual = connection_of(scope.handle).exec_driver_sql("SHOW transaction_isolation").scalar_one()
-            require_same_isolation(options.isolation, actual)
+            await require_seat(connection_of(scope.handle)).guest.require_isolation(options.isolation)
         with sync_side(scope.handle).begin_nested(), opener.open(scope.handle) as handle:
             entered = nesting.enter(protection, scope._replace(handle=handle))
             try:

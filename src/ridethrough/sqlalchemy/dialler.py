@@ -2,19 +2,17 @@
 
 import asyncio
 import ssl
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import psycopg
 from sqlalchemy.engine import Engine
 
-from ridethrough.drivers.guests import connect_aside, libpq_params
-from ridethrough.drivers.psycopg.address import LIBPQ_KEYWORDS, Address, address_from
-from ridethrough.drivers.psycopg.connect import dialler
-from ridethrough.drivers.psycopg.guest import PsycopgGuestLink
+from ridethrough.dialects.base import Dialect
+from ridethrough.drivers.base import Address
+from ridethrough.drivers.guests import connect_aside
 from ridethrough.engine.ports import Endpoint, Link
 from ridethrough.runtime.base import SocketRuntime
 from ridethrough.runtime.threads import THREADS
@@ -42,6 +40,12 @@ class _Params(dict[str, Any]):
 
 
 class Dialler:
+    DRIVERS: tuple[str, ...]
+    dialect: Dialect
+    _connect_timeout = 15.0
+    _probes_by_params = False
+    """Probes are given the parameters that the driver would have been, and connect in their own way."""
+
     def __init__(self, engine: Engine, target: str | None) -> None:
         dialect = engine.dialect
         self._driver = dialect.driver
@@ -54,9 +58,13 @@ class Dialler:
             from ridethrough.sqlalchemy.greenlets import GREENLETS
 
             self.runtime = GREENLETS
-        self.address = self._address(engine, target)
+        self._operational_error: Callable[[str], Exception] = dialect.loaded_dbapi.OperationalError
+        self.address = self._read_address(engine, target)
         self._driver_connect = dialect.connect
         dialect.connect = self._connect_as_aimed  # type: ignore[method-assign]
+        self._links: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._driver_set_level = dialect.set_isolation_level
+        dialect.set_isolation_level = self._set_level  # type: ignore[method-assign]
 
     def note_caller(self) -> None:
         if self._is_async:
@@ -66,17 +74,16 @@ class Dialler:
         return self._link(self._create(_Aim(endpoint, False), give_up, self._is_async))
 
     async def probe(self, endpoint: Endpoint, give_up: Callable[[], bool]) -> Link:
-        """On the prober's threads. With libpq's parameters, our own connect gives a refusal's code too."""
-        is_libpq = self._driver != "asyncpg" and self._params is not None
+        """On the prober's threads."""
         if not self._is_async:
             return await self._probe_with(
-                self._create(_Aim(endpoint, is_libpq), give_up, False), endpoint, give_up
+                self._create(_Aim(endpoint, self._probes_by_params), give_up, False), endpoint, give_up
             )
 
         from ridethrough.sqlalchemy.greenlets import LinkOnLoop, end_loop, run_on
 
         async def create() -> Any:
-            made = self._create(_Aim(endpoint, is_libpq), give_up, True)
+            made = self._create(_Aim(endpoint, self._probes_by_params), give_up, True)
             return made if isinstance(made, _Params) else self._link(made)
 
         # A user's creator may depend on the application's loop.
@@ -95,14 +102,11 @@ class Dialler:
     async def _probe_with(self, made: Any, endpoint: Endpoint, give_up: Callable[[], bool]) -> Link:
         if not isinstance(made, _Params):
             return self._link(made)
-        options = {
-            key: str(value) for key, value in made.items() if key in LIBPQ_KEYWORDS and value is not None
-        }
-        return await dialler(address_from(options), THREADS)(endpoint, give_up)
+        return await self._probe_by(made, endpoint, give_up)
 
     def _create(self, aim: _Aim, give_up: Callable[[], bool], in_task: bool) -> Any:
         record = pool_record.get() or SimpleNamespace(info={}, record_info={})
-        ends = THREADS.now() + self.address.connect_timeout
+        ends = THREADS.now() + self._connect_timeout
 
         def create() -> Any:
             _aim.set(aim)  # in the thread's or the task's own context
@@ -116,52 +120,59 @@ class Dialler:
         aside: Any = connect_aside
         if in_task:
             from ridethrough.sqlalchemy.greenlets import connect_in_task as aside
-        timed_out = psycopg.errors.ConnectionTimeout("connection timeout expired")
-        return aside(create, lambda: give_up() or THREADS.now() >= ends, timed_out)
+        return aside(create, lambda: give_up() or THREADS.now() >= ends, self._timed_out())
 
     def _connect_as_aimed(self, *args: Any, **params: Any) -> Any:
         aim, ours = _aim.get(), self._params
         # A do_connect listener that names another host is left to it.
         if aim is None or ours is None or any(params.get(key) != ours.get(key) for key in _PLACE):
             return self._driver_connect(*args, **params)
-        endpoint = aim.endpoint
-        if self._driver == "asyncpg":
-            params.pop("target_session_attrs", None)
-            # Its certificate is checked against the name that it is given, so with TLS it gets the name.
-            host = endpoint.host if params.get("ssl") else endpoint.address or endpoint.host
-            return self._driver_connect(*args, **params | {"host": host or None, "port": endpoint.port})
-        params = libpq_params(params, self.address, endpoint)
-        return _Params(params) if aim.only_params else self._driver_connect(*args, **params)
+        params = self._aimed(params, aim.endpoint)
+        return _Params(params) if aim.only_params else self._connect(*args, **params)
 
     def _link(self, connection: Any) -> Link:
-        link: Any
-        if self._driver == "asyncpg":
-            from ridethrough.sqlalchemy.asyncpg import AsyncpgLink
-
-            link = AsyncpgLink(connection)
-        elif self._driver == "psycopg2":
-            from ridethrough.drivers.psycopg2 import Psycopg2Link
-
-            link = Psycopg2Link(connection)
-        else:
-            link = PsycopgGuestLink(
-                connection.driver_connection if self._is_async else connection, self.runtime
-            )
-        link.dbapi_connection = connection
+        link: Any = self._new_link(connection)
+        link.dbapi_connection, link.level = connection, None
+        self._links[id(connection)] = link
         result: Link = link
         return result
 
-    def _address(self, engine: Engine, target: str | None) -> Address:
-        params = self._params or {}
-        options = {
-            key: ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            for key, value in params.items()
-            if key
-            in (*_PLACE, "target_session_attrs", "connect_timeout", "load_balance_hosts", "service", "user")
-        }
-        options["dbname"] = params.get("dbname") or params.get("database") or engine.url.database or ""
-        address = address_from(options | ({"target_session_attrs": target} if target else {}))
-        if self._params is None or "dsn" in params or "conninfo" in params:
-            self._params = None
-            return replace(address, hosts=[Endpoint(f"creator-{id(self):x}", 5432, "")])
-        return address
+    def _creators_host(self) -> list[Endpoint]:
+        return [Endpoint(f"creator-{id(self):x}", 0, "")]
+
+    # What differs between databases
+
+    def _read_address(self, engine: Engine, target: str | None) -> Address:
+        raise NotImplementedError
+
+    def _new_link(self, connection: Any) -> Link:
+        raise NotImplementedError
+
+    def _timed_out(self) -> Exception:
+        diagnose(
+            error := self._operational_error("the login was not answered in time"), Transient.NOT_APPLIED
+        )
+        return error
+
+    def _aimed(self, params: dict[str, Any], endpoint: Endpoint) -> dict[str, Any]:
+        """The user's connect parameters, for the one host that the gate chose."""
+        return params
+
+    def _connect(self, *args: Any, **params: Any) -> Any:
+        return self._driver_connect(*args, **params)
+
+    async def _probe_by(
+        self, params: dict[str, Any], endpoint: Endpoint, give_up: Callable[[], bool]
+    ) -> Link:
+        raise NotImplementedError
+
+    def copy_characteristics(self, old: Any, new: Any) -> None:
+        """Give a replacement's link what execution options had set on the old one's connection."""
+        if old.level and old.level != new.level:
+            self._set_level(new.dbapi_connection, old.level)
+
+    def _set_level(self, dbapi_connection: Any, level: Any) -> None:
+        """Most drivers cannot say which isolation level they were given, so their link remembers it."""
+        self._driver_set_level(dbapi_connection, level)
+        if link := self._links.get(id(getattr(dbapi_connection, "dbapi_connection", dbapi_connection))):
+            link.level = level

@@ -4,14 +4,16 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from sqlalchemy import URL, Engine, event, exc
 from sqlalchemy.orm import Session, scoped_session
 
 from ridethrough.coroutines import drive
+from ridethrough.dialects.key_tables import OUR_TABLES
 from ridethrough.drivers.guests import guest_client
-from ridethrough.drivers.psycopg.address import parse_address
+from ridethrough.drivers.registry import open_driver
 from ridethrough.engine import settle
 from ridethrough.engine.call import run_hooks
 from ridethrough.engine.guests.lease import connect, is_fit
@@ -31,7 +33,8 @@ if TYPE_CHECKING:
 
 E = TypeVar("E", Engine, "AsyncEngine")
 
-_DRIVERS = ("psycopg", "psycopg2", "asyncpg")
+_BACKENDS = {"postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql", "sqlite": "sqlite"}
+"""Each module has `url` and `Connector`."""
 
 
 def protect(
@@ -47,33 +50,31 @@ def protect(
     if not isinstance(sync_engine, Engine):
         raise InvalidValue(f"protect takes an Engine or an AsyncEngine, not {type(engine).__name__}.")
     dialect = sync_engine.dialect
-    if dialect.name != "postgresql" or dialect.driver not in _DRIVERS:
-        raise InvalidValue(f"protect takes PostgreSQL on one of {_DRIVERS}, not {engine.url.drivername}.")
+    connector = _backend(dialect.name).Connector
+    if dialect.driver not in connector.DRIVERS:
+        raise InvalidValue(
+            f"protect takes {dialect.name} on one of {connector.DRIVERS}, not {dialect.driver}."
+        )
     check_callback("on_event", on_event, may_be_async=False)
     if hasattr(dialect, KEY):
         if policy or on_event or target_session_attrs or not ledger:
             raise UsageError("This engine is protected already. Give its options to the first protect().")
         return engine
-    dialler = Dialler(sync_engine, target_session_attrs)
+    dialler = connector(sync_engine, target_session_attrs)
     Protection(sync_engine, dialler, checked_policy(policy), ledger=ledger, on_event=on_event)
     return engine
 
 
-def url(address: str, driver: str = "psycopg") -> URL:
+def url(address: str, driver: str | None = None) -> URL:
     """Any address that `Database` reads, host lists included, as a URL for `create_engine`."""
-    parsed = parse_address(address)
-    options = {key: value for key, value in parsed.options.items() if key not in parsed.keepalives}
-    login = [options.pop(key, None) for key in ("user", "password", "dbname")]
-    if driver == "asyncpg" and "sslmode" in options:
-        options["ssl"] = options.pop("sslmode")
-    if driver != "asyncpg":
-        options |= {key: parsed.options[key] for key in parsed.keepalives}
-    options |= {
-        "host": ",".join(end.host for end in parsed.hosts),
-        "port": ",".join(str(end.port) for end in parsed.hosts),
-    }
-    options["target_session_attrs"] = parsed.wanted.value
-    return URL.create(f"postgresql+{driver}", login[0], login[1], database=login[2], query=options)
+    made: URL = _backend(open_driver(address).dialect.SYSTEM).url(address, driver)
+    return made
+
+
+def _backend(name: str) -> Any:
+    if name not in _BACKENDS:
+        raise InvalidValue(f"ridethrough.sqlalchemy takes {', '.join(_BACKENDS)}, not {name}.")
+    return import_module(f"ridethrough.sqlalchemy.{_BACKENDS[name]}")
 
 
 def on_commit(session_or_connection: Any, callback: Hook) -> None:
@@ -135,9 +136,10 @@ class Protection:
     def __init__(self, engine: Engine, dialler: Dialler, policy: RetryPolicy | None, **options: Any) -> None:
         dialect: Any = engine.dialect
         self.policy = policy
-        self._dialect = dialect
         self.is_async: bool = dialect.is_async
-        self.client = guest_client(dialler.address, dialler.dial, dialler.probe, dialler.runtime, **options)
+        self.client = guest_client(
+            dialler.address, dialler.dialect, dialler.dial, dialler.probe, dialler.runtime, **options
+        )
         self._dialler = dialler
         self._operational_error = dialect.loaded_dbapi.OperationalError
         setattr(dialect, KEY, self)
@@ -162,6 +164,7 @@ class Protection:
             "do_commit_twophase",
             "do_rollback_twophase",
             "get_schema_names",
+            "get_table_names",
         ):
             setattr(dialect, name, partial(getattr(self, f"_{name}"), getattr(dialect, name)))
         dialect.execution_ctx_cls = self._context_class(dialect.execution_ctx_cls)
@@ -199,9 +202,9 @@ class Protection:
             pool_record.reset(reset)
         if connection_record is not None:
             seat = connection_record.record_info.get(KEY) or connection_record.record_info.setdefault(
-                KEY, Seat(self.client, self.policy, self._dialect)
+                KEY, Seat(self.client, self.policy, self._dialler)
             )
-            seat.is_ready = False
+            seat.is_ready, seat.link = False, line.link
             seat.guest.lease.settings = {}
             seat.guest.arrive(line)
         return line.link.dbapi_connection
@@ -256,7 +259,7 @@ class Protection:
         if context is None or (seat := seat_of(private.fairy_of(context))) is None:
             run(cursor)
         else:
-            self.step(seat.guest.execute(Work(context, run, *statement)))
+            self.step(seat.guest.execute(Work(self.client.dialect, context, run, *statement)))
 
     def _do_execute(self, own: Any, cursor: Any, sql: str, params: Any, context: Any = None) -> None:
         self._execute(cursor, context, lambda cursor: own(cursor, sql, params, context), sql, params, True)
@@ -321,3 +324,6 @@ class Protection:
     def _get_schema_names(self, own: Any, *args: Any, **kwargs: Any) -> list[str]:
         """Without the ledger's, which Alembic would propose to drop."""
         return [name for name in own(*args, **kwargs) if name != KEY]
+
+    def _get_table_names(self, own: Any, *args: Any, **kwargs: Any) -> list[str]:
+        return [name for name in own(*args, **kwargs) if name not in OUR_TABLES]

@@ -12,15 +12,9 @@ from ridethrough.engine.guests.unit import Unit
 from ridethrough.engine.transaction import Hook
 from ridethrough.policy import RetryPolicy
 from ridethrough.sqlalchemy import private
+from ridethrough.sqlalchemy.dialler import Dialler
 
 KEY = "ridethrough"
-
-# What execution options set on a connection, in an order in which they can be set again.
-_CHARACTERISTICS = {
-    "psycopg": ("autocommit", "isolation_level", "read_only", "deferrable"),
-    "psycopg2": ("isolation_level", "readonly", "deferrable", "autocommit"),
-    "asyncpg": ("isolation_level", "readonly", "deferrable"),
-}
 
 
 def seat_of(fairy: Any) -> "Seat | None":
@@ -31,7 +25,7 @@ def seat_of(fairy: Any) -> "Seat | None":
 
 
 class Seat:
-    def __init__(self, client: Client, policy: RetryPolicy | None, dialect: Any) -> None:
+    def __init__(self, client: Client, policy: RetryPolicy | None, dialler: Dialler) -> None:
         self.guest = Guest(client, policy, partial(Seat._reconnect, weakref.proxy(self)))
         self.is_ready = False
         self.fairy: Callable[[], Any] = lambda: None
@@ -41,8 +35,9 @@ class Seat:
         self.committed_hooks: list[Hook] | None = None
         """Set by @transactional, which runs them once its session has closed."""
         self._holding = ExitStack()
-        self._names = _CHARACTERISTICS[dialect.driver]
-        self._is_async_psycopg = dialect.is_async and dialect.driver == "psycopg"
+        self._dialler = dialler
+        self.link: Any = None
+        """The latest, which outlives its line."""
 
     def hold(self, unit: Unit, committed_hooks: list[Hook]) -> None:
         """Until the connection goes back to the pool, where another thread may take it at once."""
@@ -56,22 +51,8 @@ class Seat:
 
     def _reconnect(self) -> None:
         fairy, lease = self.fairy(), self.guest.lease
-        old, settings = self._holder(fairy.dbapi_connection), lease.settings
+        old, settings = self.link, lease.settings
         try:
-            private.replace_connection(fairy, lambda new: self._copy_characteristics(old, self._holder(new)))
+            private.replace_connection(fairy, lambda new: self._dialler.copy_characteristics(old, self.link))
         finally:
             lease.settings, self.is_ready = settings, True
-
-    def _holder(self, dbapi_connection: Any) -> Any:
-        return dbapi_connection.driver_connection if self._is_async_psycopg else dbapi_connection
-
-    def _copy_characteristics(self, old: Any, new: Any) -> None:
-        for name in self._names:
-            if (value := getattr(old, name)) == getattr(new, name):
-                continue
-            if self._is_async_psycopg:
-                from sqlalchemy.util import await_only
-
-                await_only(getattr(new, f"set_{name}")(value))
-            else:
-                setattr(new, name, value)

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ridethrough.coroutines import drive
-from ridethrough.dialects.postgresql.text import read_text
+from ridethrough.dialects.base import Dialect
 from ridethrough.sqlalchemy import private
 
 
 class Work:
-    def __init__(self, context: Any, run: Callable[..., None], sql: str, params: Any, is_plain: bool) -> None:
+    def __init__(
+        self, dialect: Dialect, context: Any, run: Callable[..., None], sql: str, params: Any, is_plain: bool
+    ) -> None:
         self.sql, self.params = sql, params
         self.template = sql.encode(errors="replace")
-        self.text = read_text(self.template)
+        self.text = dialect.read_text(self.template)
         self.is_plain = is_plain and not private.is_server_side(context)
         self._context, self._run = context, run
         self._fairy = private.fairy_of(context)

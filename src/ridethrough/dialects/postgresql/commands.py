@@ -3,7 +3,7 @@
 import re
 from functools import cache, lru_cache
 
-from ridethrough.dialects.base import Command
+from ridethrough.dialects.base import Ask, Command, Commands
 from ridethrough.dialects.postgresql.errors import WROTE
 
 __all__ = [
@@ -11,12 +11,13 @@ __all__ = [
     "COMMIT",
     "READ_GUARD",
     "ROLLBACK",
-    "SHOW_ISOLATION",
     "UNBAR_COMMIT",
+    "around_read",
     "begin",
     "close_cursor",
     "declare_prefix",
     "fetch",
+    "isolation",
     "label",
     "release",
     "rollback_to",
@@ -25,23 +26,34 @@ __all__ = [
 
 COMMIT = Command("commit", b"COMMIT")
 ROLLBACK = Command("rollback", b"ROLLBACK")
-SHOW_ISOLATION = Command("show_isolation", b"SHOW transaction_isolation")
 
 # Plain SQL has no RAISE, and these two must work with no ledger installed. Asking for a setting
 # that does not exist raises, only when it is evaluated, and puts our sentence in the server's log.
-READ_GUARD = Command(
-    "read_guard",
-    b"SELECT pg_catalog.current_setting('%s') WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL"
-    % WROTE.encode(),
-    recurs=True,
+READ_GUARD: Commands = (
+    Command(
+        "read_guard",
+        b"SELECT pg_catalog.current_setting('%s') "
+        b"WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL" % WROTE.encode(),
+        recurs=True,
+    ),
 )
 # COMMIT runs a held cursor to its end, and so fails for as long as this one is open.
-BAR_COMMIT = Command(
-    "bar_commit",
-    b"DECLARE ridethrough_bar NO SCROLL CURSOR WITH HOLD FOR "
-    b"SELECT pg_catalog.current_setting('ridethrough: the body must not commit')",
+BAR_COMMIT: Commands = (
+    Command(
+        "bar_commit",
+        b"DECLARE ridethrough_bar NO SCROLL CURSOR WITH HOLD FOR "
+        b"SELECT pg_catalog.current_setting('ridethrough: the body must not commit')",
+    ),
 )
-UNBAR_COMMIT = Command("unbar_commit", b"CLOSE ALL")
+UNBAR_COMMIT: Commands = (Command("unbar_commit", b"CLOSE ALL"),)
+
+
+def around_read(may_write: bool) -> tuple[Commands, Commands]:
+    return (), READ_GUARD
+
+
+async def isolation(ask: Ask) -> str | None:
+    return (await ask(Command("show_isolation", b"SHOW transaction_isolation")))[0]
 
 
 @cache
@@ -52,10 +64,10 @@ def begin(isolation: str | None, read_only: bool | None, deferrable: bool) -> Co
 
 
 @lru_cache(maxsize=512)
-def label(application: str, tag: str) -> Command:
+def label(application: str, tag: str) -> Commands:
     # The server cuts the name at 63 bytes. SET, unlike set_config(), takes no snapshot.
     name = re.sub(r"[^ -~]|['\\]", "?", application)[: 62 - len(tag)]
-    return Command("label", f"SET LOCAL application_name = '{f'{name} {tag}'.lstrip()}'".encode())
+    return (Command("label", f"SET LOCAL application_name = '{f'{name} {tag}'.lstrip()}'".encode()),)
 
 
 def savepoint(number: int) -> Command:

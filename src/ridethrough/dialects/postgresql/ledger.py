@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
-from ridethrough.dialects.base import Command, Receipt
+from ridethrough.dialects.base import Command, Commands, Orphan, Receipt, Server
 
 __all__ = [
     "FIND_LEDGER",
-    "HELLO",
     "LEDGER_FORMAT",
     "advance",
     "claim",
     "complete",
     "counts",
     "evict",
+    "hello",
     "install",
     "mark",
     "seal",
@@ -27,7 +27,6 @@ FIND_LEDGER = Command(
     b"SELECT count(*) > 0 FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_namespace s ON s.oid = p.pronamespace "
     b"WHERE p.proname = 'hello' AND s.nspname = 'ridethrough'",
 )
-HELLO = Command("hello", b"SELECT ledger, format, now_ms FROM ridethrough.hello()")
 
 # Spelled unlike a caller's BEGIN and COMMIT, so that a server log or a fault relay can tell them apart.
 _BEGIN = Command("begin", b"start transaction isolation level read committed")
@@ -44,6 +43,10 @@ def _array(items: Sequence[str]) -> tuple[bytes]:
 
 def _fields(receipt: Receipt) -> tuple[bytes, ...]:
     return (receipt.slot.encode(), receipt.ledger.encode(), b"%d" % receipt.timeline)
+
+
+def hello(server: Server) -> Command:
+    return Command("hello", b"SELECT ledger, format, now_ms FROM ridethrough.hello()")
 
 
 def install(subscribers_ready: bool = False) -> list[Command]:
@@ -70,13 +73,14 @@ def seal(receipt: Receipt) -> list[Command]:
     ]
 
 
-def evict(tags: Sequence[str]) -> list[Command]:
+def evict(orphans: Sequence[Orphan]) -> Sequence[Commands]:
     # By tag, because behind a pooler a pid may be another client's by now. A backend that waits for
     # the standby is spared: ending it would show others a commit that the standby does not have.
     terminate = b"""SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
 WHERE right(application_name, 19) = ANY ($1::text[]) AND usename = session_user
   AND wait_event IS DISTINCT FROM 'SyncRep'"""
-    return [_BEGIN, _set_local("role", "NONE"), Command("evict", terminate, _array(tags)), _END]
+    tags = _array([orphan.tag for orphan in orphans])
+    return [[_BEGIN, _set_local("role", "NONE"), Command("evict", terminate, tags), _END]]
 
 
 def counts(slots: Sequence[str]) -> Command:

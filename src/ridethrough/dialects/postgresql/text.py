@@ -1,12 +1,12 @@
 """What a statement plainly does, read from its text."""
 
 import re
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 
-from ridethrough.dialects.base import Text
+from ridethrough.dialects.base import Ask, Effect, Text
+from ridethrough.dialects.text import remembering, squeezed, statements_in
 
-_SHORT, _LONG = 8192, 1_000_000
+__all__ = ["effects", "read_text"]
 
 _NOT_CODE = re.compile(
     r"""--[^\n\r]*
@@ -44,16 +44,14 @@ _MAY_SET_STATE = re.compile(r"\bset_config(?! ?\(([^()]|\([^()]*\))*, ?true ?\))
 _DEFINITION = re.compile(r"(create|alter|grant|revoke|comment)\b(?!.{0,20}\btemp(orary)?\b)")
 
 
-def read_text(sql: bytes) -> Text:
-    if len(sql) <= _SHORT:
-        return _read_short(sql)
-    return _read_long(sql) if len(sql) <= _LONG else _read(sql)
+async def effects(ask: Ask, names: frozenset[str]) -> Mapping[str, Effect]:
+    return {}  # no text has names: the server says whether a transaction wrote, and every table rolls back
 
 
 def _read(sql: bytes) -> Text:
     # Every keyword is ASCII, so any one-byte decoding will do.
-    code = " ".join("".join(_code_in(sql.decode("latin-1"))).lower().split())
-    statements = [part.strip() for part in _FUNCTION_BODY.sub("", code).split(";") if part.strip()]
+    code = squeezed("".join(_code_in(sql.decode("latin-1"))))
+    statements = statements_in(_FUNCTION_BODY.sub("", code))
     writes = any(map(_writes, statements))
     state = (_SESSION_STATE.search(each) for each in statements if not _DEFINITION.match(each))
     return Text(
@@ -69,8 +67,7 @@ def _read(sql: bytes) -> Text:
     )
 
 
-_read_short = lru_cache(maxsize=2048)(_read)
-_read_long = lru_cache(maxsize=16)(_read)  # an ORM's bulk inserts repeat too
+read_text = remembering(_read)
 
 
 def _writes(statement: str) -> bool:

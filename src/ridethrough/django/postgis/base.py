@@ -1,7 +1,7 @@
 from django.contrib.gis.db.backends.postgis import base
 
-from ridethrough.django.wrapper import Protected
+from ridethrough.django.postgresql import base as protected
 
 
-class DatabaseWrapper(Protected, base.DatabaseWrapper):  # type: ignore[misc]
+class DatabaseWrapper(protected.DatabaseWrapper, base.DatabaseWrapper):  # type: ignore[misc]
     pass

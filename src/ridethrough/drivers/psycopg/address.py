@@ -2,25 +2,25 @@
 
 import configparser
 import difflib
-import ipaddress
 import os
 import random
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import quote, unquote
+from typing import Any
+from urllib.parse import unquote
 
 import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
+from ridethrough.drivers.addresses import ESCAPING, WANTED, endpoints, public_url, split_url, tidy
 from ridethrough.engine.ports import Endpoint, Wanted
 from ridethrough.errors import InvalidValue
 
 LIBPQ_KEYWORDS = {option.keyword.decode() for option in pq.Conninfo.parse(b"")}
 
 _EXAMPLE = "postgresql://user:password@host1:5432,host2:5432/database"
-_ESCAPING = "If the password has any of @ / ? % or a space, write it as %40 %2F %3F %25 or %20."
 
 # Found dead within about 30 s, where the operating system would take from 15 minutes to 2 hours.
 _DEFAULTS = {
@@ -40,9 +40,8 @@ _OURS = {
     "load_balance_hosts": "PGLOADBALANCEHOSTS",
     "connect_timeout": "PGCONNECT_TIMEOUT",
 }
-_WANTED = {wanted.value: wanted for wanted in Wanted} | {"read-write": Wanted.PRIMARY}
 _CHOICES = {
-    "target_session_attrs": list(_WANTED),
+    "target_session_attrs": list(WANTED),
     "load_balance_hosts": ["disable", "random"],
     "sslmode": ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"],
 }
@@ -64,26 +63,24 @@ class Address:
         return self.url(self.options.get("user", ""))
 
     def url(self, user: str = "") -> str:
-        hosts = ",".join(
-            f"[{end.host}]:{end.port}" if ":" in end.host else f"{quote(end.host, safe='')}:{end.port}"
-            for end in self.hosts
-        )
-        user, database = quote(user, safe=""), quote(self.options.get("dbname", ""), safe="")
-        return f"postgresql://{user}{'@' if user else ''}{hosts}/{database}"
+        return public_url("postgresql", user, self.hosts, self.options.get("dbname", ""))
 
 
 def parse_address(text: object) -> Address:
-    if not isinstance(text, str):
-        raise InvalidValue(f"The address must be text such as {_EXAMPLE}, not {type(text).__name__}.")
-    text = text.strip("\ufeff\u200b").strip()
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":  # copied from a shell or a .env file
-        text = text[1:-1].strip()
+    text = tidy(text)
     if not text and not any(os.environ.get(name) for name in ("PGHOST", "PGDATABASE", "PGSERVICE")):
         raise InvalidValue(f"The address is empty, and no PGHOST is set. Give one such as {_EXAMPLE}.")
-    if "\0" in text:
-        raise InvalidValue("The address holds a NUL character. Was it read with the wrong encoding?")
     options = _parse_url(text) if re.match(r"[\w+:.=-]+://", text) else _parse(text)
     return address_from(options)
+
+
+def libpq_options(params: Mapping[str, Any]) -> dict[str, str]:
+    """Those of a framework's connect parameters that are libpq's, as text."""
+    return {
+        key: ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        for key, value in params.items()
+        if key in LIBPQ_KEYWORDS and value is not None
+    }
 
 
 def address_from(options: Mapping[str, str]) -> Address:
@@ -102,13 +99,13 @@ def address_from(options: Mapping[str, str]) -> Address:
         if options.get(key, choices[0]) not in choices:
             raise InvalidValue(f"{key} must be one of: {', '.join(choices)}.")
     ours = {key: options.pop(key, "") for key in _OURS}
-    hosts = _endpoints(ours["host"], ours["hostaddr"], ours["port"])
+    hosts = endpoints(ours["host"], ours["port"], 5432, ours["hostaddr"])
     if ours["load_balance_hosts"] == "random":
         random.shuffle(hosts)
     if not re.fullmatch(r"-?\d*", ours["connect_timeout"], re.ASCII):
         raise InvalidValue("connect_timeout must be a whole number of seconds.")
     timeout = int(ours["connect_timeout"] or _CONNECT_TIMEOUT)
-    wanted = _WANTED[ours["target_session_attrs"] or "primary"]
+    wanted = WANTED[ours["target_session_attrs"] or "primary"]
     return Address(hosts, wanted, timeout if timeout > 0 else float("inf"), options)
 
 
@@ -119,18 +116,12 @@ def _parse_url(url: str) -> dict[str, str]:
     if scheme.lower().startswith("jdbc:"):
         raise InvalidValue(f"That is a JDBC address. Leave out 'jdbc:', as in {_EXAMPLE}.")
     if scheme.lower().partition("+")[0] not in ("postgresql", "postgres"):
-        raise InvalidValue(f"The scheme {scheme.partition(':')[0]!r} is not supported. Use {_EXAMPLE}.")
-    location, _, query = rest.partition("?")
-    authority, slash, database = location.partition("/")
-    login, at, hosts = authority.rpartition("@")
-    if "@" in database or (not at and not slash and "@" in query and ":" in authority and "=" not in query):
-        raise InvalidValue(f"The address has an @ after a / or ?, so its parts are ambiguous. {_ESCAPING}")
-    # No host has an @ in it, so all but the last belong to the login.
-    login = login.replace("@", "%40").replace(" ", "%20")
-    hosts = "".join(hosts.split())
-    if any(host.count(":") > 1 and not host.startswith("[") for host in hosts.split(",")):
-        raise InvalidValue("An IPv6 address needs brackets, as in postgresql://[::1]:5432/database.")
-
+        raise InvalidValue(
+            f"The scheme {scheme.partition(':')[0]!r} is not supported. Use mysql, mariadb, mssql, sqlite "
+            f"or {_EXAMPLE}."
+        )
+    login, hosts, database, query = split_url(rest)
+    at, login = "@" * bool(login), login.replace("@", "%40").replace(" ", "%20")
     pairs = [pair.strip().partition("=") for pair in query.split("&") if pair.strip()]
     listed = {key: [unquote(value) for name, _, value in pairs if name == key] for key in ("host", "port")}
     others = "&".join("".join(pair).replace(" ", "%20") for pair in pairs if pair[0] not in listed)
@@ -154,7 +145,7 @@ def _parse(text: str) -> dict[str, str]:
     elif unknown:
         remedy = "Only libpq's connection parameters are understood."
     else:
-        remedy = _ESCAPING if "://" in text else f"Quote values that have spaces, or use {_EXAMPLE}."
+        remedy = ESCAPING if "://" in text else f"Quote values that have spaces, or use {_EXAMPLE}."
     raise InvalidValue(
         f"The address cannot be read: {problem.strip().removesuffix(' after').rstrip(':')}. {remedy}"
     )
@@ -171,40 +162,3 @@ def _service(options: Mapping[str, str]) -> dict[str, str]:
         if services.has_section(name):
             return {key: value for key, value in services[name].items() if key in _OURS}
     raise InvalidValue(f"The service {name!r} is not in PGSERVICEFILE, ~/.pg_service.conf or {system_file}.")
-
-
-def _endpoints(host_list: str, address_list: str, port_list: str) -> list[Endpoint]:
-    hosts, addresses, ports = (
-        [item.strip() for item in each.split(",")] for each in (host_list, address_list, port_list)
-    )
-    count = max(len(hosts), len(addresses))
-    if len(ports) not in (1, count) or (host_list and address_list and len(hosts) != len(addresses)):
-        raise InvalidValue(
-            "The lists of hosts, ports and hostaddr differ in length. Give each host its port."
-        )
-    endpoints = []
-    for index in range(count):
-        host, port, address = (items[index % len(items)] for items in (hosts, ports, addresses))
-        if with_port := re.fullmatch(r"(?:\[(.+)\]|([^:/][^:]*))(?::(.*))?", host):
-            host, port = with_port[1] or with_port[2], with_port[3] or port
-        if not re.fullmatch(r"\d{0,5}", port, re.ASCII) or not 0 < int(port or 5432) < 65536:
-            raise InvalidValue(f"The port of host {index + 1} must be a number from 1 to 65535. {_ESCAPING}")
-        if count > 1 and not (host or address):
-            raise InvalidValue(f"Host {index + 1} in the list is empty. Remove the stray comma.")
-        if not re.fullmatch(r"[/@].*|[\w.:%-]*", host):
-            raise InvalidValue(
-                f"Host {index + 1} is not a name, an IP address or a socket folder. {_ESCAPING}"
-            )
-        endpoints.append(Endpoint(host or address, int(port or 5432), address or _literal_address(host)))
-    return list(dict.fromkeys(endpoints))
-
-
-def _literal_address(host: str) -> str | None:
-    """The host's address if it needs no look-up; empty for a socket."""
-    if not host or host.startswith(("/", "@")):
-        return ""
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return host

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import psycopg
 from psycopg import pq
@@ -10,25 +10,21 @@ from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGconn
 
 from ridethrough.dialects import postgresql
+from ridethrough.drivers.base import Driver
 from ridethrough.drivers.psycopg import private
-from ridethrough.drivers.psycopg.address import Address
+from ridethrough.drivers.psycopg.address import Address, parse_address
 from ridethrough.drivers.psycopg.link import PsycopgLink
-from ridethrough.engine.client import Client
 from ridethrough.engine.ports import Dial, Endpoint
 from ridethrough.runtime.base import READ, WRITE, SocketRuntime
-from ridethrough.runtime.process import reset_after_fork, shared_gate
-from ridethrough.runtime.threads import THREADS
 
 _CHECK_EVERY = 0.02
 _CODE = re.compile(r":  (?=[A-Z]*[0-9])([0-9A-Z]{5}): ")
 
 
-def new_client(address: Address, runtime: SocketRuntime, **options: Any) -> Client:
+def open_driver(url: str) -> Driver:
+    address = parse_address(url)
     login = (frozenset(address.options.items()), address.connect_timeout)
-    gate = shared_gate(login, address.hosts, address.wanted, postgresql, dialler(address, THREADS))
-    client = Client(gate, postgresql, dialler(address, runtime), runtime, public_url=address.url(), **options)
-    reset_after_fork(client)
-    return client
+    return Driver(address, postgresql, login, partial(dialler, address))
 
 
 def dialler(address: Address, runtime: SocketRuntime) -> Dial:

@@ -5,7 +5,8 @@ from typing import Any
 
 import psycopg
 
-from ridethrough.drivers.guests import DriverCall, GuestLinkBase
+from ridethrough.drivers.guests import DriverCall
+from ridethrough.drivers.postgresql_guests import GuestLinkBase
 from ridethrough.drivers.psycopg import private
 from ridethrough.drivers.psycopg.link import STATUS, PsycopgLink
 from ridethrough.drivers.psycopg.prepared import Prepared

@@ -1,18 +1,21 @@
 """A psycopg connection as the engine's `Link`, on libpq's pipeline mode."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Generator, Hashable, Iterable, Sequence
+from collections.abc import Generator, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
 import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGcancelConn, PGconn, PGresult
+from psycopg.rows import dict_row
 
 from ridethrough.coroutines import drive
 from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Command, Fault, Row
+from ridethrough.drivers.base import Watch
 from ridethrough.drivers.psycopg import private
+from ridethrough.drivers.psycopg.bulk import Target
 from ridethrough.drivers.psycopg.prepared import Prepared
 from ridethrough.drivers.psycopg.statement import PsycopgStatement
 from ridethrough.engine.ports import Reply, Status
@@ -21,8 +24,6 @@ from ridethrough.runtime.base import READ, WRITE, SocketRuntime
 from ridethrough.runtime.tether import Tether
 from ridethrough.runtime.threads import THREADS
 from ridethrough.transient import diagnose
-
-Watch = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 _CANCEL_TIMEOUT = 1.0
 _SKIP = object()
@@ -44,6 +45,7 @@ _BAD = int(pq.ConnStatus.BAD)
 
 class PsycopgLink:
     answers_all = hears_all = True
+    wrote_unseen = False
 
     def __init__(self, connection: Any, runtime: SocketRuntime) -> None:
         self.connection = connection
@@ -70,7 +72,13 @@ class PsycopgLink:
             self.connection.prepare_threshold = None
         return is_direct
 
-    def take_over_preparing(self) -> None:
+    def target(self, table: Sequence[str], columns: Sequence[str]) -> Target:
+        return Target(self, table, columns)
+
+    def use_row_factory(self, row_factory: Any) -> None:
+        self.connection.row_factory = dict_row if row_factory is dict else row_factory
+
+    def finish_set_up(self) -> None:
         # psycopg's own cache would now and then send DEALLOCATE ALL, and take our statements with it.
         self._prepared = Prepared(self.connection.prepare_threshold)
         self.connection.prepare_threshold = None
@@ -284,6 +292,9 @@ class PsycopgLink:
 
     def application_name(self) -> str:
         return (self._pgconn.parameter_status(b"application_name") or b"").decode(errors="replace")
+
+    def holds(self, tag: str) -> bool:
+        return self.application_name().endswith(tag)
 
     def lost_error(self) -> psycopg.OperationalError:
         return psycopg.OperationalError("the connection is lost")

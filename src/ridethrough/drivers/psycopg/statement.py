@@ -6,7 +6,7 @@ from typing import Any, Self
 from psycopg import ProgrammingError, pq
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq.abc import PGresult
-from psycopg.rows import tuple_row
+from psycopg.rows import dict_row, tuple_row
 
 from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Text
@@ -53,7 +53,7 @@ class PsycopgStatement:
                 query.types,
                 query.formats,
             )
-            each.text = self.text
+            each.template, each.text = self.template, self.text
         return statements
 
     def tuples(self, result: PGresult) -> list[Any]:
@@ -68,17 +68,20 @@ class PsycopgStatement:
             return result.ntuples
         return -1 if result.command_tuples is None else result.command_tuples
 
+    def lastrowid(self, result: PGresult) -> None:
+        return None
+
     def rows(self, result: PGresult, row_factory: Any, limit: int | None = None) -> list[Any]:
         if result.status != pq.ExecStatus.TUPLES_OK:
             status = (result.command_status or b"").decode()
             raise ProgrammingError(
                 f"the statement produced no rows ({status}): use execute, or add RETURNING"
             )
-        make_row = tuple
+        make_row: Any = tuple
         if (row_factory := row_factory or self._connection.row_factory) is not tuple_row:
             cursor = self._connection.cursor()
             cursor.pgresult = result
-            make_row = row_factory(cursor)
+            make_row = (dict_row if row_factory is dict else row_factory)(cursor)
         self._transformer.set_pgresult(result)
         count = result.ntuples if limit is None else min(limit, result.ntuples)
         return self._transformer.load_rows(0, count, make_row)

@@ -7,8 +7,9 @@ from typing import Any, cast
 from ridethrough.dialects.base import Command, Fault, Row
 from ridethrough.engine.call import Call
 from ridethrough.engine.client import Client, Lease
-from ridethrough.engine.commit import commit, execute_alone
+from ridethrough.engine.commit import commit, execute_alone, execute_unprotected
 from ridethrough.engine.errands import Body, Errand, ask_in
+from ridethrough.engine.functions import require_same_isolation
 from ridethrough.engine.guests.lease import GuestLease
 from ridethrough.engine.guests.ports import Work
 from ridethrough.engine.guests.transaction import GuestTransaction, link_of
@@ -58,7 +59,7 @@ class Guest:
         text = work.text
         if self._failure:
             raise self._failure
-        if self.unmanaged or text.controls_transaction:
+        if self.unmanaged or text.controls_transaction or (text.commits and self.in_transaction):
             await self._run_unmanaged(work)
         elif transaction := self.transaction and self._ours():
             await transaction.run(work, strict=self.unit is not None)
@@ -79,6 +80,18 @@ class Guest:
         line = self.lease.line or (await self.lease.ready(budget))[0]
         if not (self.in_transaction or link_of(line).begins_by_itself):
             await self._begin_with(step, budget, self._options(line) or _AUTOCOMMIT)
+
+    async def require_isolation(self, wanted: str) -> None:
+        """For a function that joins the open transaction."""
+
+        async def ask(command: Command) -> Row:
+            return await (transaction or self.lease.require_line()).ask(command)
+
+        await self.prepare()
+        transaction = self._ours()
+        options = transaction.options if transaction else self._options(self.lease.require_line())
+        if actual := (options and options.isolation) or await self.client.dialect.isolation(ask):
+            require_same_isolation(wanted, actual)
 
     async def run_errand(self, errand: Errand, body: Body) -> Any:
         return await errand.around(self._ask, partial(self.unit.as_one, body) if self.unit else body)
@@ -136,7 +149,7 @@ class Guest:
             return
         try:
             if driver_rollback and line and not line.is_lost:
-                await line.watch(_awaitable(driver_rollback))
+                await line.watch(partial(link_of(line).call, driver_rollback))
         except Exception:
             if transaction is None:
                 self.lease.discard()
@@ -159,7 +172,7 @@ class Guest:
         line, self.lease.line = self.lease.line, None
         if (transaction := self.transaction) and transaction.is_open:
             if line:
-                self.client.ledger.orphan(transaction.slot, line.server)
+                self.client.ledger.orphan(transaction.slot, line)
             transaction.end(Phase.ROLLED_BACK)
         self._finish()
 
@@ -234,7 +247,9 @@ class Guest:
         if link_of(line).driver_status() in (Status.OPEN, Status.FAILED):
             await self._run_unmanaged(work)  # in autocommit, inside the driver's own transaction block
             return
-        if (options := self._options(line)) is None:
+        if work.text.commits:
+            self._require_may_commit()
+        if (options := self._options(line)) is None or work.text.commits:
             await self._run_alone(work, budget)
             return
 
@@ -270,6 +285,11 @@ class Guest:
     async def _run_alone(self, work: Work, budget: Budget) -> None:
         async def alone(transaction: Transaction) -> None:
             statement = link_of(transaction.line).bind(work, with_commands=True)
+            # Our COMMIT would pass over results that the program has yet to read, or would add nothing.
+            text = work.text
+            if text.may_commit or (text.writes and not self.client.dialect.LEDGER_FORMAT):
+                statement.deliver(await execute_unprotected(transaction, statement, not text.may_commit))
+                return
             if work.text.writes or work.text.is_query or work.text.is_script or not work.is_plain:
                 await execute_alone(transaction, statement, statement.deliver)
                 return
@@ -293,11 +313,15 @@ class Guest:
             await self.prepare()
         line = self.lease.require_line()
         link = link_of(line)
-        may_commit = work.text.controls_transaction or (work.text.writes and link.status() is Status.IDLE)
-        if work.text.controls_transaction:
+        ends = work.text.controls_transaction or work.text.commits
+        may_commit = ends or (work.text.writes and link.status() is Status.IDLE)
+        if ends:
             self._require_may_commit()
+            if self.transaction and self.transaction.doom and work.text.commits:
+                raise self.transaction.doom
             self._let_go()
-            self.unmanaged = True
+            self.client.catalogue.forget()
+            self.unmanaged |= work.text.controls_transaction
         await self._watch_unmanaged(line, work.run, may_commit and not line.is_lost)
         if link.mode() is None and link.status() is Status.IDLE:
             self.unmanaged = False
@@ -313,7 +337,7 @@ class Guest:
         if may_commit:
             _note_saved()
         try:
-            await line.watch(_awaitable(operation))
+            await line.watch(partial(link_of(line).call, operation))
         except Exception as error:
             if may_commit and line.is_lost:
                 raise unknown(
@@ -354,10 +378,3 @@ def _is_about_the_connection(transaction: Transaction, error: Exception) -> bool
 def _note_saved() -> None:
     if unit := current_unit():
         unit.note_saved()
-
-
-def _awaitable(operation: Callable[[], None]) -> Callable[[], Any]:
-    async def run() -> None:
-        operation()
-
-    return run

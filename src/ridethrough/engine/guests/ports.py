@@ -1,5 +1,6 @@
 """What the engine needs from a framework and its driver."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from ridethrough.dialects.base import Text
@@ -49,5 +50,8 @@ class GuestLink(Link, Protocol):
         """The status as the driver last saw it, even if we have cut the socket since."""
 
     def bind(self, work: Work, with_commands: bool) -> GuestStatement: ...
+    async def call(self, operation: Callable[[], object]) -> None:
+        """Run one of the driver's own waits, so that `cut` can end it."""
+
     def sent_sql(self, work: Work) -> bytes: ...
     def forget_prepared(self) -> None: ...

@@ -38,19 +38,20 @@ class GuestTransaction(Transaction):
 
     def label(self, prefix: str = "") -> None:
         if self.line.link.status() is not Status.FAILED:
-            self.pending.append(self.dialect.label(self.line.application, prefix + self.slot.tag))
+            self.pending += self.dialect.label(self.line.application, prefix + self.slot.tag)
 
     @property
     def marked(self) -> bool:  # type: ignore[override]
         # The label is set together with the mark, so whatever undoes one undoes the other.
-        return self.line.link.application_name().endswith("+" + self.slot.tag)
+        link = link_of(self.line)
+        return link.commits_alone and link.holds("+" + self.slot.tag)
 
     def before_statement(self, sql: bytes, text: Text) -> None:
         super().before_statement(sql, text)
         commits_alone = link_of(self.line).commits_alone
         self._marks_early = text.writes and commits_alone and not self.doom and not self.marked
         if self._marks_early and (receipt := self.receipt()):
-            self.pending.append(self.dialect.mark(receipt))
+            self.pending.append(self.client.ledger.dialect.mark(receipt))
             self.label("+")
 
     def expect_write(self) -> None:

@@ -108,6 +108,15 @@ class Unit:
             )
         return result
 
+    async def aftermath(self, raised: Exception) -> Exception | None:
+        """The error that ends the call, if a rollback left some of the work in place."""
+        for transaction in self.transactions:
+            error = await transaction.aftermath(raised, None)
+            if transaction.escaped:
+                self.note_saved()
+                return error
+        return None
+
     def transient_cause(self, raised: Exception) -> Exception | None:
         if self.saved:
             if not involves_doubt(raised):
@@ -141,7 +150,10 @@ async def run_unit(
         except Exception as error:
             unit.failed = True
             client.refuse_in_child(forks, error)
-            if (cause := unit.transient_cause(error)) is None:
+            cause = unit.transient_cause(error) if client.dialect.RETRIES else None
+            if cause and (final := await unit.aftermath(error)):
+                raise final from final.__cause__
+            if cause is None:
                 if carried.restores_on_failure and not unit.saved:
                     carried.restore()
                 raise

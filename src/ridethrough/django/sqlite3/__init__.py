@@ -1,0 +1,1 @@
+"""ENGINE = "ridethrough.django.sqlite3"."""

@@ -1,0 +1,1 @@
+"""Any blocking DB-API driver."""
