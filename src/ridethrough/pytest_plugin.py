@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 import pytest
 
 if TYPE_CHECKING:  # the lab's dependencies are needed only by tests that use it
-    from ridethrough.lab import Cluster, HAProxy, Patroni, PgBouncer, Relay
+    from ridethrough.lab import Cluster, HAProxy, MySQLCluster, Patroni, PgBouncer, Relay
 
 T = TypeVar("T")
 
@@ -63,3 +63,18 @@ def pg_haproxy(pg_patroni: "Patroni") -> Iterator["HAProxy"]:
 
     with _or_skip(lambda: HAProxy(pg_patroni)) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def mysql_cluster() -> Iterator["MySQLCluster"]:
+    """A new MariaDB or MySQL primary with one semi-synchronous standby."""
+    from ridethrough.lab import MySQLCluster
+
+    with _or_skip(MySQLCluster) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def mysql_relay(mysql_cluster: "MySQLCluster") -> "Relay":
+    """A fault relay in front of the primary. Connect to `mysql_cluster.url_via(mysql_relay)`."""
+    return mysql_cluster.relay()

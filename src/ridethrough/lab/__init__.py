@@ -4,6 +4,7 @@ from ridethrough.errors import SetupError
 
 try:
     from ridethrough.lab.cluster import Cluster
+    from ridethrough.lab.mysql import MySQLCluster, MySQLNode
     from ridethrough.lab.node import Node
     from ridethrough.lab.patroni import Patroni
     from ridethrough.lab.processes import MissingProgram, wait_until
@@ -17,6 +18,8 @@ __all__ = [
     "Fault",
     "HAProxy",
     "MissingProgram",
+    "MySQLCluster",
+    "MySQLNode",
     "Node",
     "Patroni",
     "PgBouncer",

@@ -7,8 +7,9 @@ from typing import Any
 
 import psycopg
 
+from ridethrough.lab.base_node import BaseNode, addresses
 from ridethrough.lab.binaries import postgresql_bin
-from ridethrough.lab.processes import Process, Workspace, run, wait_until
+from ridethrough.lab.processes import Workspace, run, wait_until
 
 SETTINGS = {
     "listen_addresses": "127.0.0.1",
@@ -27,7 +28,7 @@ END $$"""
 
 
 def url_for(ports: list[int], password: str, database: str = "postgres", user: str = "postgres") -> str:
-    return f"postgresql://{user}:{password}@{','.join(f'127.0.0.1:{port}' for port in ports)}/{database}"
+    return f"postgresql://{user}:{password}@{addresses(ports)}/{database}"
 
 
 def query(url: str, sql: str, params: Any = None) -> list[tuple[Any, ...]]:
@@ -36,39 +37,16 @@ def query(url: str, sql: str, params: Any = None) -> list[tuple[Any, ...]]:
         return cursor.fetchall() if cursor.description is not None else []
 
 
-class Node:
+class Node(BaseNode):
     def __init__(
         self, workspace: Workspace, name: str, password: str, settings: Mapping[str, object]
     ) -> None:
-        self.name = name
-        self.port = workspace.new_port()
+        super().__init__(workspace, name, password)
         self.url = url_for([self.port], password)
-        self.data = workspace.folder / name
-        self.promoted_at: float | None = None
-        """When this server left recovery, as seconds since the epoch, to within about a millisecond."""
-        self._workspace = workspace
-        self._password = password
         self._settings = {**SETTINGS, "port": self.port, "cluster_name": name, **settings}
-        self._process: Process | None = None
-        self._frozen = False
-
-    def __repr__(self) -> str:
-        return f"<Node {self.name} on port {self.port}>"
-
-    @property
-    def is_up(self) -> bool:
-        return self._process is not None and self._process.is_running and not self._frozen
 
     def query(self, sql: str, params: Any = None) -> list[tuple[Any, ...]]:
-        """Run SQL on a plain connection of its own, with no retry."""
         return query(self.url, sql, params)
-
-    def value(self, sql: str, params: Any = None) -> Any:
-        return self.query(sql, params)[0][0]
-
-    def log(self) -> str:
-        assert self._process
-        return self._process.log.read_text(errors="replace")
 
     def create(self) -> None:
         password_file = self._workspace.write("password", self._password)
@@ -115,12 +93,10 @@ class Node:
             wait_until(lambda: self.value("SELECT pg_conf_load_time()") > loaded, "a reload")
 
     def start(self) -> None:
-        """Start it in the role it last had. A former primary comes back writable."""
         self._write_settings()
-        self._frozen = False
-        self._process = self._workspace.launch(self.name, [postgresql_bin() / "postgres", "-D", self.data])
-        self._process.wait_until(
-            lambda: psycopg.pq.PGconn.ping(self.url.encode()) == 0, f"{self.name} to start"
+        self._launch(
+            [postgresql_bin() / "postgres", "-D", self.data],
+            lambda: psycopg.pq.PGconn.ping(self.url.encode()) == 0,
         )
 
     def stop(self) -> None:
@@ -128,33 +104,17 @@ class Node:
         if self._process:
             self._process.stop(signal.SIGINT)
 
-    def kill(self) -> None:
-        """SIGKILL for the server and all its backends."""
-        if self._process:
-            self._process.kill()
-
-    def restart(self) -> None:
-        """A crash, then recovery."""
-        self.kill()
-        self.start()
-
-    def freeze(self) -> None:
-        """Suspend every process. Connections stay open, and nothing answers."""
-        assert self._process
-        self._process.freeze()
-        self._frozen = True
-
-    def thaw(self) -> None:
-        assert self._process
-        self._process.thaw()
-        self._frozen = False
-
     def promote(self) -> None:
-        """Promote this server alone. `Cluster.promote` also makes the other standbys follow it."""
         with psycopg.connect(self.url, autocommit=True) as connection:
             cursor = connection.execute(f"{_PROMOTE}; SELECT extract(epoch FROM clock_timestamp())::float8")
             cursor.nextset()
             self.promoted_at = cursor.fetchall()[0][0]
+
+    def received(self) -> int:
+        return int(self.value("SELECT pg_last_wal_receive_lsn() - '0/0'"))
+
+    def _is_writable(self) -> bool:
+        return not self.value("SELECT pg_is_in_recovery()")
 
     def _conninfo(self, primary: "Node") -> str:
         return f"host=127.0.0.1 port={primary.port} user=postgres password={self._password}"

@@ -80,7 +80,7 @@ def can_run(program: str | Path) -> bool:
 def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> None:
     done = subprocess.run(command, capture_output=True, text=True, **_as_server_user(environment))
     if done.returncode:
-        raise SetupError(f"{Path(command[0]).name} failed: {done.stderr.strip()}")
+        raise SetupError(f"{Path(command[0]).name} failed: {(done.stderr or done.stdout).strip()}")
 
 
 class Workspace:
@@ -105,6 +105,17 @@ class Workspace:
         path.chmod(0o600)
         _hand_over(path)
         return path
+
+    def new_folder(self, name: str) -> Path:
+        path = self.folder / name
+        path.mkdir()
+        _hand_over(path)
+        return path
+
+    def copy_in(self, source: Path, folder: Path) -> None:
+        shutil.copytree(source, folder)
+        for path in [folder, *folder.rglob("*")]:
+            _hand_over(path)
 
     def launch(self, name: str, command: Sequence[str | Path]) -> "Process":
         process = Process(command, self.folder / f"{name}.log")
@@ -169,6 +180,10 @@ class Process:
 
     def stop(self, signal: int) -> None:
         self.signal(signal)
+        self.wait()
+
+    def wait(self) -> None:
+        """For a server that has been told to shut down."""
         self._popen.wait(timeout=60)
         self.kill()
 

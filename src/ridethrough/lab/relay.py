@@ -1,4 +1,4 @@
-"""A TCP relay that knows PostgreSQL's messages, so that a fault can be placed at one statement."""
+"""A TCP relay that knows the database's messages, so that a fault can be placed at one statement."""
 
 import contextlib
 import ipaddress
@@ -12,13 +12,16 @@ from typing import Literal, Self
 
 from ridethrough.errors import UsageError
 from ridethrough.lab.processes import free_port, release_port, wait_until
+from ridethrough.lab.wire import Wire
+from ridethrough.lab.wire.mysql import MySQLWire
+from ridethrough.lab.wire.postgresql import PostgreSQLWire
 
 Match = str | re.Pattern[str]
 """The words that a statement starts with, in any case, or a pattern to search its text for."""
 
-_BODY = re.compile(r"(\$[a-z]*\$).*?\1", re.DOTALL)
-"""A function's body, whose statements are not being run."""
-_ENCRYPTION_REQUESTS = {(8).to_bytes(4) + code.to_bytes(4) for code in (80877103, 80877104)}
+
+Protocol = Literal["postgresql", "mysql"]
+_WIRES: dict[Protocol, Callable[[], Wire]] = {"postgresql": PostgreSQLWire, "mysql": MySQLWire}
 
 
 @dataclass
@@ -45,7 +48,12 @@ class Fault:
 class Relay:
     """Listens on `port` and forwards to `target`, both on loopback. It declines TLS, to read the traffic."""
 
-    def __init__(self, target: int, listen: tuple[str, int] | None = None) -> None:
+    def __init__(
+        self, target: int, listen: tuple[str, int] | None = None, *, protocol: Protocol = "postgresql"
+    ) -> None:
+        if protocol not in _WIRES:
+            raise UsageError(f"A relay's protocol is {' or '.join(_WIRES)}, not {protocol!r}.")
+        self._new_wire = _WIRES[protocol]
         self.target = target
         """The port that new connections go to. Change it to move a virtual address."""
         self.latency = 0.0
@@ -159,7 +167,8 @@ class _Session:
         self._target = relay.target
         self._client = client
         self._server = socket.socket()
-        self._prepared: dict[bytes, str] = {}
+        self._wire = relay._new_wire()
+        self._stranded = False
         self._reply_fault: Fault | None = None
         self._answered = True
         for end in (client, self._server):
@@ -173,15 +182,13 @@ class _Session:
 
     def forward_requests(self) -> None:
         with contextlib.suppress(OSError):
-            while (greeting := self._receive(self._client)) in _ENCRYPTION_REQUESTS:
-                self._client.sendall(b"N")
+            self.flowing.wait()
+            opening = self._wire.opening(lambda: self._receive(self._client), self._client.sendall)
             self._server.connect(("127.0.0.1", self._target))
-            self._server.sendall(greeting)
+            self._server.sendall(opening)
             _start(self._forward_replies)
             for messages in self._messages(self._client):
-                fault = self._relay._take_fault(
-                    [_BODY.sub("", text) for each in messages if (text := self._runs(each))]
-                )
+                fault = self._relay._take_fault(self._wire.read_requests(messages))
                 if fault and fault.side == "request":
                     self._fire(fault)
                 self._reply_fault = fault if fault and fault.side == "reply" else self._reply_fault
@@ -198,13 +205,16 @@ class _Session:
         self.close()
 
     def _forward_replies(self) -> None:
-        kept: list[bytes] = []
+        kept: list[bytearray] = []
         with contextlib.suppress(OSError):
             for messages in self._messages(self._server):
+                finished = self._wire.read_replies(messages)
                 kept += messages
+                if self._stranded and self._wire.owes_results:
+                    continue  # to close now would stop the late request part of the way through
                 if fault := self._reply_fault:
-                    if not any(message.startswith((b"Z", b"G")) for message in messages):
-                        continue  # the fault fires once the server has finished, or asks for COPY's data
+                    if not finished:
+                        continue
                     self._reply_fault = None
                     self._fire(fault)
                 self._answered = True
@@ -218,6 +228,7 @@ class _Session:
         if fault.action == "drop":
             raise ConnectionAbortedError
         if fault.action == "strand":
+            self._stranded = True
             _close(self._client)
         fault._released.wait()
 
@@ -230,26 +241,17 @@ class _Session:
             raise ConnectionResetError
         return data
 
-    def _messages(self, source: socket.socket) -> Iterator[list[bytes]]:
+    def _messages(self, source: socket.socket) -> Iterator[list[bytearray]]:
         """The whole messages in each arrival."""
         buffer = bytearray()
         while True:
             buffer += self._receive(source)
             messages = []
-            while len(buffer) >= 5 and len(buffer) >= (size := 1 + int.from_bytes(buffer[1:5])):
-                messages.append(bytes(buffer[:size]))
+            while len(buffer) >= (size := self._wire.size_of_next(buffer)):
+                messages.append(buffer[:size])
                 del buffer[:size]
             if messages:
                 yield messages
-
-    def _runs(self, message: bytes) -> str | None:
-        """The text of the statement that this message runs, if it runs one."""
-        kind, fields = message[:1], message[5:].split(b"\0", 2)
-        if kind == b"Q":
-            return fields[0].decode(errors="replace")
-        if kind == b"P":
-            self._prepared[fields[0]] = fields[1].decode(errors="replace")
-        return self._prepared.get(fields[1]) if kind == b"B" else None
 
 
 def _start(work: Callable[[], None]) -> None:
