@@ -37,10 +37,9 @@ def relay(lone):
 
 @pytest.fixture(params=["pymysql", "mysqlclient"])
 def cursor(request, lone, relay):
-    """Only MySQL's own client library asks for replies without EOF packets."""
     driver = {"pymysql": pymysql, "mysqlclient": MySQLdb}[request.param]
     options = {"client_flag": pymysql.constants.CLIENT.MULTI_STATEMENTS, "local_infile": True}
-    connection = driver.connect(**login(lone, relay), **options, autocommit=True)
+    connection = driver.connect(**login(lone, relay), **options, database="lab", autocommit=True)
     yield connection.cursor()
     connection.close()
 
@@ -52,7 +51,6 @@ def login(cluster, relay):
         "port": relay.port,
         "user": "root",
         "password": cluster.password,
-        "db": "lab",
     }
 
 
@@ -153,9 +151,20 @@ def test_the_relay_finds_the_end_of_every_kind_of_reply(relay, cursor, tmp_path)
     assert fault.times_fired == 5
 
 
+def test_replies_without_eof_packets_are_followed_too(lone, relay):
+    # PyMySQL cannot parse these replies, so the packets are read one by one.
+    flags = pymysql.constants.CLIENT.MULTI_STATEMENTS | pymysql.constants.CLIENT.DEPRECATE_EOF
+    with connect(lone.url_via(relay), client_flag=flags, read_timeout=10) as connection:
+        fault = relay.let_through("SELECT")
+        connection._execute_command(3, "SELECT 7; SELECT SLEEP(0.1); INSERT INTO t VALUES (1)")
+        kinds = [connection._read_packet().get_all_data()[0] for _ in range(4)]
+        assert kinds == [1, 3, 1, 0xFE]  # a count of columns, a column, a row and the end
+        assert fault.times_fired == 1 and rows(lone.primary) == [1]
+
+
 def test_aiomysql_logs_in_through_the_relay(lone, relay):
     async def insert():
-        async with aiomysql.connect(**login(lone, relay), autocommit=True) as connection:
+        async with aiomysql.connect(**login(lone, relay), db="lab", autocommit=True) as connection:
             await connection.query("INSERT INTO t VALUES (1)")
 
     fault = relay.drop_reply_to("INSERT")

@@ -25,6 +25,7 @@ _SETTINGS = {
     "bind_address": "127.0.0.1",
     "skip_name_resolve": "ON",
     "character_set_server": "utf8mb4",
+    "event_scheduler": "OFF",  # MySQL waits 8 s for its thread when a primary shuts down
     "log_bin": "binlog",
     "relay_log": "relay",
     "sync_binlog": 0,
