@@ -1,17 +1,21 @@
 """Every front end and driver behind one small interface, so that the fault suite is written once.
 
 `transactional(body)` reruns, `transaction(body)` is the framework's own block, and `autocommit(sql)` is a
-statement outside any. A body gets `sql(text)`, which returns rows, and `on_commit(callback)`.
+statement outside any. A body gets `sql(text)`, which returns rows or the new id, and `on_commit(callback)`.
 """
 
 import asyncio
 import itertools
 import os
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import django
+import MySQLdb
 import psycopg
+import pymysql
+import pytest
 import sqlalchemy as sa
 from django.conf import settings
 from django.db import connections, transaction
@@ -63,7 +67,7 @@ class OnLoop:
 
 
 class NativeApp:
-    error = psycopg.Error
+    error = (psycopg.Error, pymysql.Error, MySQLdb.Error)
 
     def __init__(self, url, is_async, **options):
         self.runner = OnLoop() if is_async else Blocking()
@@ -73,13 +77,16 @@ class NativeApp:
             else ridethrough.Database(url, **options)
         )
 
+    def _sql(self, target, text):
+        has_rows = text.startswith(("SELECT", "SHOW")) or "RETURNING" in text
+        return target.fetch_all(text) if has_rows else [(target.execute(text).lastrowid,)]
+
     def _adapt(self, body):
         def run(tx, *args):
-            def sql(text):
-                has_rows = text.startswith(("SELECT", "SHOW")) or "RETURNING" in text
-                return tx.fetch_all(text) if has_rows else tx.execute(text)
-
-            return body(SimpleNamespace(sql=sql, on_commit=tx.on_commit, savepoint=tx.savepoint), *args)
+            return body(
+                SimpleNamespace(sql=partial(self._sql, tx), on_commit=tx.on_commit, savepoint=tx.savepoint),
+                *args,
+            )
 
         return like(body, run)
 
@@ -95,7 +102,7 @@ class NativeApp:
     transaction = transactional
 
     def autocommit(self, sql):
-        return self.runner.call(self.db.fetch_all, sql)
+        return self.runner.call(self._sql, self.db, sql)
 
     def resolve(self, token):
         return self.runner.call(self.db.resolve, token)
@@ -174,7 +181,11 @@ class SqlalchemyApp:
     def _handle(self, target):
         def sql(text):
             result = target.execute(sa.text(text))
-            return [tuple(row) for row in result] if result.returns_rows else None
+            return (
+                [tuple(row) for row in result]
+                if result.returns_rows
+                else [(getattr(result.context.cursor, "lastrowid", None),)]
+            )
 
         return SimpleNamespace(
             sql=sql, on_commit=lambda hook: rts.on_commit(target, hook), savepoint=target.begin_nested
@@ -259,7 +270,7 @@ class DjangoApp:
     def sql(self, text):
         with self.connection.cursor() as cursor:
             cursor.execute(text)
-            return cursor.fetchall() if cursor.description else None
+            return list(cursor.fetchall()) if cursor.description else [(getattr(cursor, "lastrowid", None),)]
 
     def _request(self, function, *args):
         try:
@@ -296,3 +307,19 @@ NATIVE = {
     "asyncio": lambda url, **options: NativeApp(url, True, **options),
 }
 APPS = NATIVE | SQLALCHEMY | DJANGO
+MYSQL_FRAMEWORKS = {
+    "sqlalchemy-pymysql": lambda url, **options: SqlalchemyApp(url, "pymysql", False, **options),
+    "sqlalchemy-mysqlclient": lambda url, **options: SqlalchemyApp(url, "mysqldb", False, **options),
+    "sqlalchemy-aiomysql": lambda url, **options: SqlalchemyApp(url, "aiomysql", True, **options),
+} | {name: DJANGO[name] for name in ("django-persistent", "django-per-request")}
+MYSQL_APPS = NATIVE | MYSQL_FRAMEWORKS
+MYSQL_APPS["blocking-mysqlclient"] = lambda url, **options: NativeApp(
+    url.replace("://", "+mysqldb://"), False, **options
+)
+ALL_APPS = APPS | MYSQL_APPS
+
+
+def matrix(on_postgresql, on_mysql):
+    pairs = [("postgresql", name) for name in on_postgresql]
+    pairs += [(system, name) for system in ("mariadb", "mysql") for name in on_mysql]
+    return pytest.mark.parametrize(("system_name", "front_end"), pairs)

@@ -1,13 +1,14 @@
+import contextlib
 import functools
 import itertools
 
 import pytest
-from apps import APPS
+from apps import ALL_APPS
 from hypothesis import settings
-from support import QUICK, TABLES, Awaited, Direct, with_loop
+from support import QUICK, Awaited, with_loop
+from systems import SYSTEMS
 
 import ridethrough
-from ridethrough.lab import Cluster, Relay
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -22,31 +23,47 @@ def pytest_pyfunc_call(pyfuncitem):
     return (yield)
 
 
-@pytest.fixture(scope="session")
-def server():
-    """One server for all the tests that leave it running."""
-    with Cluster(standbys=0, settings={"deadlock_timeout": "20ms", "wal_level": "logical"}) as cluster:
-        yield cluster
+@pytest.fixture
+def system_name():
+    """Tests choose other databases by parametrizing this."""
+    return "postgresql"
 
 
 @pytest.fixture
-def database(server):
+def system(system_name):
+    return SYSTEMS[system_name]
+
+
+@pytest.fixture(scope="session")
+def servers():
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda system: stack.enter_context(system.new_server()))
+
+
+@pytest.fixture
+def server(servers, system):
+    """One server of each kind, for all the tests that leave it running."""
+    return servers(system)
+
+
+@pytest.fixture
+def database(server, system):
     name = f"test_{next(_numbers)}"
     server.primary.query(f"CREATE DATABASE {name}")
     yield name
-    server.primary.query(f"DROP DATABASE {name} WITH (FORCE)")
+    server.primary.query(system.drop_database.format(name))
 
 
 @pytest.fixture
-def direct(server, database):
-    direct = Direct(server.url_via(server.primary, database=database))
-    direct.query(TABLES)
+def direct(server, database, system):
+    direct = system.direct(server.url_via(server.primary, database=database))
+    direct.query(system.tables)
     return direct
 
 
 @pytest.fixture
-def relay(server):
-    with Relay(server.primary.port) as relay:
+def relay(server, direct):
+    with server.relay() as relay:
         yield relay
 
 
@@ -57,15 +74,18 @@ def url(server, database, direct, relay):
 
 
 @pytest.fixture
-def cluster(pg_cluster):
-    pg_cluster.primary.query(TABLES)
-    return pg_cluster
+def cluster(request, system):
+    # The plugin's own, where its other fixtures may be built on it.
+    name = "pg_cluster" if system.name == "postgresql" else None
+    with contextlib.nullcontext(request.getfixturevalue(name)) if name else system.new_cluster() as cluster:
+        cluster.primary.query(system.tables)
+        yield cluster
 
 
 @pytest.fixture
-def async_cluster():
-    with Cluster(synchronous=False) as cluster:
-        cluster.primary.query(TABLES)
+def async_cluster(system):
+    with system.new_cluster(synchronous=False) as cluster:
+        cluster.primary.query(system.tables)
         cluster.wait_for_standbys()
         yield cluster
 
@@ -98,12 +118,13 @@ def db(open_db, url):
 
 
 @pytest.fixture
-def open_app(front_end, events):
+def open_app(front_end, events, system):
     """Tests choose their front ends by parametrizing `front_end`."""
     opened = []
 
     def open_app(url, **options):
-        opened.append(APPS[front_end](url, **{"policy": QUICK, "on_event": events.append} | options))
+        opened.append(ALL_APPS[front_end](url, **{"policy": QUICK, "on_event": events.append} | options))
+        opened[-1].system = system
         return opened[-1]
 
     yield open_app

@@ -4,7 +4,7 @@ import contextlib
 import threading
 
 import pytest
-from apps import APPS, DJANGO, SQLALCHEMY, Blocking
+from apps import APPS, DJANGO, MYSQL_APPS, MYSQL_FRAMEWORKS, SQLALCHEMY, Blocking, matrix
 from sqlalchemy.exc import InvalidRequestError
 from support import BRIEF, backends, in_thread, items, of_type
 
@@ -20,18 +20,15 @@ from ridethrough import (
 )
 from ridethrough.lab import wait_until
 
-everywhere = pytest.mark.parametrize("front_end", APPS)
-in_frameworks = pytest.mark.parametrize("front_end", SQLALCHEMY | DJANGO)
-
-
-def insert(item):
-    return f"INSERT INTO orders (item) VALUES ('{item}') RETURNING id"
+everywhere = matrix(APPS, MYSQL_APPS)
+in_frameworks = matrix(SQLALCHEMY | DJANGO, MYSQL_FRAMEWORKS)
+on_postgresql = matrix(APPS, [])
 
 
 def order(app, item, level="transactional"):
     if level == "autocommit":
-        return app.autocommit(insert(item))[0][0]
-    return getattr(app, level)(lambda tx: tx.sql(insert(item)))[0][0]
+        return app.autocommit(app.system.insert(item))[0][0]
+    return getattr(app, level)(lambda tx: tx.sql(app.system.insert(item)))[0][0]
 
 
 def order_at_every_level(app):
@@ -43,11 +40,6 @@ def order_at_every_level(app):
 def assert_once_each(calls, primary):
     told = sorted((call.result(), item) for item, call in calls.items())
     assert primary.query("SELECT id, item FROM orders WHERE item <> 'before' ORDER BY id") == told
-
-
-def kill_backends(direct, condition="true"):
-    pids = backends(direct, condition)
-    assert direct.value("SELECT bool_or(pg_terminate_backend(pid, 5000)) FROM unnest(%s::int[]) pid", (pids,))
 
 
 @everywhere
@@ -71,7 +63,7 @@ def test_a_query_that_writes_is_written_once(app, direct, relay):
     told = []
     for _ in range(2):  # the second time, it is known to write
         for run in (app.autocommit, lambda sql: app.transaction(lambda tx: tx.sql(sql))):
-            fault = relay.drop_reply_to("SELECT ridethrough.mark")
+            fault = relay.drop_reply_to(app.system.mark)
             with contextlib.suppress(app.error):  # where the driver sends COMMIT itself, that never went
                 told += run("SELECT place('tea')")
             assert fault.times_fired == 1
@@ -79,12 +71,14 @@ def test_a_query_that_writes_is_written_once(app, direct, relay):
 
 
 @everywhere
-def test_reads_write_no_wal(app, direct):
+def test_reads_write_nothing(app, direct):
     order(app, "before")
     for run in (app.autocommit, lambda sql: app.transactional(lambda tx: tx.sql(sql))):
-        before = direct.value("SELECT array_agg(s) FROM ridethrough.slot s")
-        assert run("SELECT pg_current_xact_id_if_assigned() FROM orders") == [(None,)]
-        assert direct.value("SELECT array_agg(s) FROM ridethrough.slot s") == before
+        before = direct.query(app.system.ledger_state)
+        assert run("SELECT count(*), max(item) FROM orders") == [(1, "before")]
+        if app.system.name == "postgresql":
+            assert run("SELECT pg_current_xact_id_if_assigned() FROM orders") == [(None,)]
+        assert direct.query(app.system.ledger_state) == before
 
 
 @everywhere
@@ -92,15 +86,15 @@ def test_hooks_run_once_after_the_one_commit(app, direct, relay):
     attempts, ran = [], []
 
     def body(tx):
-        attempts.append(tx.sql(insert("tea")))
+        attempts.append(tx.sql(app.system.insert("tea")))
         number = len(attempts)
         tx.on_commit(lambda: ran.append((number, items(direct))))
         with contextlib.suppress(KeyError), tx.savepoint():
-            tx.sql(insert("undone"))
+            tx.sql(app.system.insert("undone"))
             tx.on_commit(lambda: ran.append("undone"))
             raise KeyError
         if len(attempts) == 1:
-            tx.sql("SELECT fail('40001')")
+            tx.sql(app.system.conflict)
 
     fault = relay.drop_reply_to("COMMIT")
     app.transactional(body)
@@ -112,15 +106,15 @@ def test_a_backend_killed_in_mid_transaction(app, direct, events):
     attempts = []
 
     def body(tx):
-        attempts.append(tx.sql(insert("first")))
+        attempts.append(tx.sql(app.system.insert("first")))
         if len(attempts) == 1:
-            kill_backends(direct, "state = 'idle in transaction'")
-        tx.sql(insert("second"))
-        return tx.sql("SHOW transaction_isolation")
+            app.system.kill_open_transactions(direct)
+        tx.sql(app.system.insert("second"))
+        return app.system.isolation(tx, direct)
 
-    assert app.transactional(body, isolation="serializable") == [("serializable",)]
+    assert app.transactional(body, isolation="serializable") == "serializable"
     assert (items(direct), len(of_type(events, Retrying))) == (["first", "second"], 1)
-    assert app.transaction(lambda tx: tx.sql("SHOW transaction_isolation")) == [("read committed",)]
+    assert app.transaction(lambda tx: app.system.isolation(tx, direct)) in app.system.usual_isolation
 
 
 @everywhere
@@ -140,7 +134,7 @@ def test_a_real_deadlock_caught_in_a_savepoint(app, direct, events):
 
     for call in [in_thread(transfer, 1, 2), in_thread(transfer, 2, 1)]:
         call.result()
-    assert "deadlock" in str(of_type(events, Retrying)[0].error)
+    assert "deadlock" in str(of_type(events, Retrying)[0].error).lower()
     assert direct.query("SELECT balance FROM accounts ORDER BY id") == [(101,), (99,)]
 
 
@@ -150,7 +144,7 @@ def test_nested_functions_do_not_multiply_retries(app):
 
     def inner(tx):
         calls.append(None)
-        tx.sql("SELECT fail('40001')")
+        tx.sql(app.system.conflict)
 
     def outer(tx):
         runner, app.runner = app.runner, Blocking()  # we are on the app's loop already
@@ -167,9 +161,9 @@ def test_nested_functions_do_not_multiply_retries(app):
 @everywhere
 def test_a_caught_error_is_never_reported_as_committed(app, direct):
     def body(tx):
-        tx.sql(insert("tea"))
+        tx.sql(app.system.insert("tea"))
         with contextlib.suppress(app.error):
-            tx.sql("SELECT fail('23505')")
+            tx.sql(app.system.refusal)
 
     for run in (app.transactional, app.transaction):
         with pytest.raises(app.error, match="provoked"):
@@ -183,12 +177,12 @@ def test_an_unknown_commit_is_not_the_frameworks_error(open_app, url, direct, re
     app, ran = open_app(url, policy=BRIEF), []
 
     def body(tx):
-        tx.sql(insert("tea"))
+        tx.sql(app.system.insert("tea"))
         tx.on_commit(lambda: ran.append("hook"))
 
     for run in (app.transactional, app.transaction):
         relay.drop_reply_to("COMMIT")
-        outage = relay.drop_request("SELECT ridethrough.seal", times=float("inf"))
+        outage = relay.drop_request(app.system.seal, times=float("inf"))
         with pytest.raises(CommitUnknown) as raised:
             run(body)
         outage.release()
@@ -200,7 +194,7 @@ def test_an_unknown_commit_is_not_the_frameworks_error(open_app, url, direct, re
 @everywhere
 def test_a_deadline_on_a_silent_network(app, direct, relay):
     def body(tx):
-        tx.sql(insert("no"))
+        tx.sql(app.system.insert("no"))
         relay.silence()
         tx.sql("SELECT 1")
 
@@ -227,8 +221,7 @@ def test_failover_with_a_commit_in_flight_then_the_old_primarys_return(cluster, 
     assert_once_each(calls, cluster.promote())
     assert [event.committed for event in of_type(events, CommitResolved)] == [True]
 
-    old.configure(synchronous_standby_names="")
-    old.start()
+    app.system.revive(old)
     cluster.primary.restart()
     order(app, "later", "autocommit")
     assert (items(old), items(cluster.primary)[-1]) == (["before", "in flight"], "later")
@@ -248,7 +241,7 @@ def test_a_frozen_primary(cluster, open_app, events):
 def test_a_primary_made_read_only_is_left(cluster, open_app, events):
     app = open_app(cluster.url)
     order(app, "before")
-    cluster.primary.configure(default_transaction_read_only="on")
+    app.system.make_read_only(cluster.primary)
     calls = order_at_every_level(app)
     wait_until(lambda: of_type(events, PrimaryLost))
     assert_once_each(calls, cluster.promote())
@@ -265,7 +258,7 @@ def test_lost_commits_are_counted(async_cluster, open_app, events):
     assert [event.count for event in of_type(events, CommitsLost)] == [3]
 
 
-@everywhere
+@on_postgresql
 def test_a_cancelled_wait_for_the_standby_is_doubt(cluster, open_app):
     app = open_app(cluster.url)
     order(app, "before")
@@ -281,7 +274,7 @@ def test_a_cancelled_wait_for_the_standby_is_doubt(cluster, open_app):
     assert_once_each(calls, cluster.fail_over())
 
 
-@everywhere
+@on_postgresql
 def test_through_pgbouncer(cluster, pg_bouncer, open_app, front_end):
     relay = cluster.relay(pg_bouncer)
     unnamed = {"connect_args": {"prepared_statement_cache_size": 0, "prepared_statement_name_func": str}}
@@ -294,10 +287,10 @@ def test_through_pgbouncer(cluster, pg_bouncer, open_app, front_end):
 @in_frameworks
 def test_without_the_decorator_half_a_transaction_is_never_rerun_or_saved(app, direct, relay):
     def body(tx):
-        tx.sql(insert("first"))
+        tx.sql(app.system.insert("first"))
         with contextlib.suppress(app.error):
             tx.sql("SELECT 'second'")
-        tx.sql(insert("third"))
+        tx.sql(app.system.insert("third"))
 
     for statement in ("SELECT 'second'", "COMMIT"):
         fault = relay.drop_request(statement)
@@ -309,8 +302,8 @@ def test_without_the_decorator_half_a_transaction_is_never_rerun_or_saved(app, d
 
 @in_frameworks
 def test_without_the_decorator_errors_keep_the_frameworks_types(open_app, url, relay, front_end):
-    with pytest.raises(open_app(url).error, match="provoked"):
-        open_app(url).autocommit("SELECT fail('40001')")
+    with pytest.raises((app := open_app(url)).error, match="provoked"):
+        app.autocommit(app.system.conflict)
     if front_end != "django-pool":  # that waits for its own timeout, as it does unprotected
         relay.target = 1
         with pytest.raises((app := open_app(url, policy=BRIEF)).error, match="no primary"):
@@ -331,6 +324,6 @@ def test_a_replica_url(cluster, open_app):
     cluster.wait_for_standbys()
     app = open_app(cluster.url_via(*cluster.standbys) + "?target_session_attrs=standby")
     for _ in range(2):
-        assert app.autocommit("SELECT pg_is_in_recovery()") == [(True,)]
+        assert app.autocommit(app.system.is_standby) == [(True,)]
         assert app.transaction(lambda tx: tx.sql("SELECT count(*) FROM accounts")) == [(2,)]
         cluster.standbys[0].restart()

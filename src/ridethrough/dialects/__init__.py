@@ -1,5 +1,5 @@
 """What each database means by its errors, and the SQL that the engine sends to it."""
 
-from ridethrough.dialects import postgresql
+from ridethrough.dialects import mysql, postgresql
 
-__all__ = ["postgresql"]
+__all__ = ["mysql", "postgresql"]

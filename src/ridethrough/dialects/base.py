@@ -21,6 +21,8 @@ class Command(NamedTuple):
     """Its row is needed even when other commands follow it."""
     tidy_up: bytes = b""
     """Restores a setting that it changes, should it fail half way."""
+    named: bool = False
+    """Its row has each column's name before its value."""
 
 
 class Text(NamedTuple):
@@ -85,6 +87,10 @@ class Server:
     writable: bool
     presumed: bool = field(default=False, compare=False)
     """The timeline is what it would be if this server was promoted, and not just left writable."""
+    is_unrecorded: bool = field(default=False, compare=False)
+    """The ledger has yet to be told of that timeline."""
+    hindrance: str = field(default="", compare=False)
+    """Why it is not a primary, where that is not plain."""
 
 
 class Role(NamedTuple):

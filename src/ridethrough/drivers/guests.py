@@ -1,8 +1,9 @@
 """What the links to a framework's connections share, whichever database and driver they are for."""
 
+import asyncio
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -51,10 +52,35 @@ def connect_aside(connect: Callable[[], T], give_up: Callable[[], bool], timed_o
             if give_up():
                 raise timed_out
     except BaseException:
-        made.add_done_callback(lambda late: late.exception() or late.result().close())
+        made.add_done_callback(_close_late)
         raise
     result: T = made.result()
     return result
+
+
+async def connect_in_task(
+    connect: Awaitable[T], give_up: Callable[[], bool], timed_out: Exception, longest: float
+) -> T:
+    """The same on asyncio. One that the caller has left runs on for `longest` seconds at most."""
+    task: asyncio.Future[Any] = asyncio.ensure_future(connect)
+    try:
+        while not (await asyncio.wait([task], timeout=_CHECK_EVERY))[0]:
+            if give_up():
+                raise timed_out
+    except BaseException:
+        if longest:
+            task.get_loop().call_later(longest, task.cancel)
+            task.add_done_callback(_close_late)
+        else:
+            task.cancel()
+        raise
+    result: T = task.result()
+    return result
+
+
+def _close_late(login: Any) -> None:
+    if not (login.cancelled() or login.exception()):
+        login.result().close()
 
 
 class DriverCall:

@@ -33,6 +33,7 @@ class GuestLinkBase:
     """Splits an exchange around a `DriverCall`. A subclass sends the commands on either side of it."""
 
     hears_all = wrote_unseen = False
+    undoes_settings = True
     connection: Any
     _tether: Tether
 
@@ -65,6 +66,9 @@ class GuestLinkBase:
         if is_lone and self.status() in (Status.OPEN, Status.FAILED):
             await self._send_steps([postgresql.ROLLBACK])
         return Reply([None] * (0 if error else len(steps)), error)
+
+    def carried_over(self) -> list[bytes]:
+        return []
 
     async def call(self, operation: Callable[[], object]) -> None:
         operation()

@@ -50,6 +50,8 @@ async def execute_alone(transaction: Transaction, statement: Statement, load: Ca
             if dialect.fault(reply.error) is not Fault.WROTE:
                 transaction.fail(reply.error)
             client.remember_writer(key)
+            if before:
+                await transaction.restart()
         transaction.expect_write()
     if text.commits:
         return load(await execute_unprotected(transaction, statement))

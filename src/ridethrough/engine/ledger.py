@@ -120,6 +120,8 @@ class Ledger:
             self._stamp = None
             if self._audited == server:
                 self.slots.forget_commits()  # dropped by hand: its rows are gone, and no commit is lost
+            elif not server.cluster and (lost := self.slots.forget_commits()):
+                self._reporter.emit(CommitsLost(lost, str(line.endpoint)))  # not even the ledger had arrived
             if error := (await self._try(line, dialect.install())).error:
                 return Book(server, self._now(), problem=f"it could not be installed: {_words(error)}")
         reply = await self._try(line, [dialect.hello(server)])

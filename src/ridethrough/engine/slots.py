@@ -94,8 +94,11 @@ class Slots:
                 self._with_commits.pop(slot, None)
         return [slot.id for slot in expired if not slot.in_doubt]
 
-    def forget_commits(self) -> None:
-        self._with_commits.clear()
+    def forget_commits(self) -> int:
+        """Returns how many there were."""
+        with self._lock:
+            slots, self._with_commits = self._with_commits, {}
+        return sum(slot.acked - slot.reported_lost for slot in list(slots))
 
     def _retire(self, slot: Slot) -> None:
         if slot.acked:

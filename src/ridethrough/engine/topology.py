@@ -273,7 +273,7 @@ class Topology:
                 f"a former primary, on timeline {seen.server.timeline} "
                 "(call forget_primary() if it was restored on purpose)"
             )
-        if seen.server.writable:
-            return "a primary"
+        if seen.server.writable or seen.server.hindrance:
+            return seen.server.hindrance or "a primary"
         role = "a standby" if seen.server.timeline is None else "read-only"
         return f"{role} (to read from it, add target_session_attrs=any to the URL)"

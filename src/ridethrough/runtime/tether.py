@@ -10,6 +10,8 @@ from ridethrough.runtime.base import READ, WRITE
 from ridethrough.runtime.process import reset_after_fork
 from ridethrough.runtime.threads import poll
 
+_KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
+
 
 class Tether:
     """It has its own descriptor: a driver closes its one when it likes, and the number is then reused."""
@@ -21,6 +23,13 @@ class Tether:
         self.fd = self._socket.fileno()
         self.is_cut = False
         reset_after_fork(self)
+
+    def keep_alive(self) -> None:
+        """Find a dead peer within about 30 s, where the operating system would take up to two hours."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name) and self._socket.family != socket.AF_UNIX:
+                self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def has_input(self) -> bool:
         with self._lock:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from ridethrough.coroutines import drive
+from ridethrough.drivers import guests
 from ridethrough.engine.ports import Signal
 from ridethrough.runtime.tasks import TASKS
 
@@ -43,17 +44,7 @@ GREENLETS = Greenlets()
 
 
 def connect_in_task(connect: Callable[[], T], give_up: Callable[[], bool], timed_out: Exception) -> T:
-    async def wait() -> T:
-        task = asyncio.ensure_future(greenlet_spawn(connect))
-        try:
-            while not (await asyncio.wait([task], timeout=_CHECK_EVERY))[0]:
-                if give_up():
-                    raise timed_out
-        finally:
-            task.cancel()
-        return task.result()
-
-    return await_only(wait())
+    return await_only(guests.connect_in_task(greenlet_spawn(connect), give_up, timed_out, 0))
 
 
 class LinkOnLoop:

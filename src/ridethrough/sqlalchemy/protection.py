@@ -204,7 +204,7 @@ class Protection:
             seat = connection_record.record_info.get(KEY) or connection_record.record_info.setdefault(
                 KEY, Seat(self.client, self.policy, self._dialler)
             )
-            seat.is_ready, seat.link = False, line.link
+            seat.is_ready = False
             seat.guest.lease.settings = {}
             seat.guest.arrive(line)
         return line.link.dbapi_connection

@@ -36,8 +36,6 @@ class Seat:
         """Set by @transactional, which runs them once its session has closed."""
         self._holding = ExitStack()
         self._dialler = dialler
-        self.link: Any = None
-        """The latest, which outlives its line."""
 
     def hold(self, unit: Unit, committed_hooks: list[Hook]) -> None:
         """Until the connection goes back to the pool, where another thread may take it at once."""
@@ -51,8 +49,10 @@ class Seat:
 
     def _reconnect(self) -> None:
         fairy, lease = self.fairy(), self.guest.lease
-        old, settings = self.link, lease.settings
+        old, settings = lease.latest, lease.settings
         try:
-            private.replace_connection(fairy, lambda new: self._dialler.copy_characteristics(old, self.link))
+            private.replace_connection(
+                fairy, lambda new: self._dialler.copy_characteristics(old, lease.latest)
+            )
         finally:
             lease.settings, self.is_ready = settings, True

@@ -30,10 +30,10 @@ class Work:
 
     def note_filled(self) -> None:
         context = self._context
-        if context.dialect.is_async:
+        if context.dialect.is_async and context.dialect.name == "postgresql":
             if (inner := self.cursor()).description is not None:
                 private.buffer_rows(context.cursor, drive(inner.fetchall()))
-        elif context.dialect.driver == "psycopg2" and context.cursor.description is not None:
+        elif context.dialect.driver != "psycopg" and context.cursor.description is not None:
             context.cursor = _Rows(context.cursor)
 
     def _dbapi_cursor(self) -> Any:

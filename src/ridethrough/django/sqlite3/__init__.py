@@ -1,1 +1,1 @@
-"""ENGINE = "ridethrough.django.sqlite3"."""
+"""The database backend: Django's own for SQLite, with `@transactional`, keys and batches."""

@@ -1,6 +1,6 @@
 """Many rows at once, as INSERT with many rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ridethrough.dialects.plain import PlainDialect
@@ -10,6 +10,7 @@ from ridethrough.engine.transaction import Transaction
 from ridethrough.errors import UsageError
 
 _MOST_ROWS = 500
+_MOST_CHARACTERS = 200_000
 
 
 class Target:
@@ -33,12 +34,21 @@ class Target:
 
     async def _insert(self, transaction: Transaction, rows: Rows, ending: str) -> int:
         count, size = 0, max(1, min(_MOST_ROWS, self._dialect.MOST_PARAMETERS // len(self._columns)))
-        for chunk in split_batch(rows, size):
+        for chunk in self._within_a_packet(rows, size):
             sql = self._into + ", ".join([self._row] * len(chunk)) + ending
             count += (await self._run(transaction, sql, [value for row in chunk for value in row])).rowcount
         return count
 
-    async def _run(self, transaction: Transaction, sql: str, params: Sequence[Any]) -> Any:
+    def _within_a_packet(self, rows: Rows, size: int) -> Iterator[Rows]:
+        """Chunks of `size` rows, or fewer where their values are long."""
+        for chunk in split_batch(rows, size):
+            length = sum(len(value) for row in chunk for value in row if isinstance(value, str | bytes))
+            if length > _MOST_CHARACTERS and size > 1:
+                yield from self._within_a_packet(chunk, size // 2)
+            else:
+                yield chunk
+
+    async def _run(self, transaction: Transaction, sql: str, params: Any) -> Any:
         return (await transaction.execute(self._link.encode(sql, params)))[0]
 
     def _quote(self, name: str) -> str:

@@ -27,7 +27,7 @@ class DbapiLink:
     """The DB-API has no status, so this one is kept from what was run and what failed."""
 
     heard_at = 0.0
-    hears_all = answers_all = commits_alone = wrote_unseen = False
+    hears_all = answers_all = commits_alone = undoes_settings = wrote_unseen = False
     begins_by_itself = True
 
     def __init__(self, connection: Any, dialect: PlainDialect, worker: InPlace) -> None:
@@ -248,6 +248,9 @@ class DbapiLink:
 
     def sent_sql(self, work: Work) -> bytes:
         return work.template
+
+    def carried_over(self) -> list[bytes]:
+        return []
 
     def forget_prepared(self) -> None:
         pass

@@ -165,7 +165,7 @@ class Guest:
             self._finish()
 
     def arrive(self, line: Line) -> None:
-        self.lease.line = line
+        self.lease.line, self.lease.latest = line, link_of(line)
 
     def leave(self) -> None:
         """The framework is closing the connection, or giving it away."""
@@ -351,7 +351,7 @@ class Guest:
             self.lease.pinned |= bool(transaction and transaction.settings)  # which of them still hold?
         elif text.session_state not in _RESTORABLE or text.is_script or self.unmanaged or line is None:
             self.lease.pinned = True
-        elif transaction:
+        elif transaction and link_of(line).undoes_settings:
             transaction.settings.append(link_of(line).sent_sql(work))
         else:
             self.lease.remember_setting(link_of(line).sent_sql(work))

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from ridethrough.deadlines import current_deadline
 from ridethrough.dialects.base import Command
 from ridethrough.engine.client import Client, Lease, out_of_time
+from ridethrough.engine.guests.ports import GuestLink
 from ridethrough.engine.line import Line
 from ridethrough.engine.pool import NoLine
 from ridethrough.engine.slots import Book
@@ -56,6 +57,7 @@ class GuestLease(Lease):
         super().__init__(client)
         self.settings: dict[bytes, None] = {}
         """The SET statements to run again on a replacement, in order."""
+        self.latest: GuestLink | None = None
         self._reconnect = reconnect
 
     def remember_setting(self, sql: bytes) -> None:
@@ -95,11 +97,12 @@ class GuestLease(Lease):
             self.drop(error)
 
     async def _obtain(self, until: float, patience: float, settling: bool) -> Line:
+        learned = self.latest.carried_over() if self.latest else []
         self._reconnect()
         line = self.require_line()
-        if self.settings:
+        if again := [*self.settings, *learned]:
             try:
-                if error := (await line.exchange([Command("restore", sql) for sql in self.settings])).error:
+                if error := (await line.exchange([Command("restore", sql) for sql in again])).error:
                     raise error
             except BaseException:
                 self.discard()

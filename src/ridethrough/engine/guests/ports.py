@@ -34,6 +34,8 @@ class GuestStatement(Statement, Protocol):
 
 class GuestLink(Link, Protocol):
     connection: Any
+    undoes_settings: bool
+    """Whether a rollback undoes SET."""
 
     @property
     def commits_alone(self) -> bool:
@@ -54,4 +56,7 @@ class GuestLink(Link, Protocol):
         """Run one of the driver's own waits, so that `cut` can end it."""
 
     def sent_sql(self, work: Work) -> bytes: ...
+    def carried_over(self) -> list[bytes]:
+        """SQL that gives a replacement what this session had come to know by itself."""
+
     def forget_prepared(self) -> None: ...

@@ -1,0 +1,271 @@
+"""Everything that goes out on one connection, and the state of the transaction that follows from it.
+
+The driver's cursors send through the connection's `query`, which the link routes here. So our own
+commands can travel in the same string as a user's statement, and its cursor still finds only its own result.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from ridethrough.dialects.base import Command, Fault
+from ridethrough.dialects.mysql import errors
+from ridethrough.dialects.mysql.dialect import COMMIT, begin
+from ridethrough.dialects.mysql.text import Course
+from ridethrough.drivers.dbapi.statement import Fetched
+from ridethrough.drivers.mysql.private import MULTI_STATEMENTS, adapter_for
+from ridethrough.engine.ports import Status
+from ridethrough.runtime.tether import Tether
+from ridethrough.transient import diagnose
+
+_JOIN = b";\n"
+_BEGIN = begin()
+_AUTOCOMMIT = Command("autocommit", b"SET autocommit = 1")
+_LIMITS = Command("limits", b"SELECT @@max_allowed_packet, @@innodb_rollback_on_timeout")
+
+
+class Wire:
+    def __init__(self, connection: Any) -> None:
+        self.driver = driver = adapter_for(connection)
+        self.tether = Tether(driver.socket)
+        self.tether.keep_alive()
+        self.failure: Exception | None = None
+        """The server has rolled back, so what is sent next would be committed without what came before."""
+        self.last_sql = b""
+        self.insert_id = 0
+        self.in_block = False
+        """A framework wants a transaction, and leaves it to us to begin one."""
+        self.is_open = self._has_locks = self._owes_autocommit = self._owes_begin = False
+        self._autocommit, self._borrows_autocommit = True, False
+        self._wants_several = self._takes_several = bool(connection.client_flag & MULTI_STATEMENTS)
+        self._largest, self._timeout_rolls_back = 0, False
+
+    @property
+    def status(self) -> Status:
+        if self.failure:
+            return Status.FAILED
+        return Status.OPEN if self.is_open or self._has_locks else Status.IDLE
+
+    @property
+    def autocommit(self) -> bool:
+        with contextlib.suppress(self.driver.errors.Error):  # mysqlclient's, once it is closed
+            self._autocommit = self._owes_autocommit or bool(self.driver.connection.get_autocommit())
+        return self._autocommit
+
+    def note_autocommit(self, is_on: bool) -> None:
+        """Before the driver sets it."""
+        if is_on and not self.autocommit:  # that commits
+            self.is_open = False
+        self._owes_autocommit = False
+
+    def lost_error(self) -> Exception:
+        error: Exception = self.driver.errors.OperationalError(2013, "the connection is lost")
+        return error
+
+    async def send_commands(self, commands: Sequence[Command], results: list[Any]) -> None:
+        """Adds a result for each that succeeds."""
+        undoes = commands[0].name in ("rollback", "rollback_to")
+        if commands[0].name == "rollback":
+            await self._drop_results()
+        self._require_usable(undoes)
+        own = self._owed(commands)
+        await self.drain()
+        if sent := [each for each in (*own, *commands) if not self._is_needless(each)]:
+            await self._write(_JOIN.join(each.sql for each in sent), several=True, first=sent[0])
+        is_first = True
+        for index, command in enumerate((*own, *commands)):
+            result = None
+            if command in sent:
+                result, is_first = await self._read(command, is_first), False
+            self._note_done(command, result)
+            if index >= len(own):
+                results.append(result)
+        await self.drain()  # a replayed setting may have been several
+
+    async def send_statement(
+        self,
+        sql: bytes,
+        course: Course,
+        before: Sequence[Command],
+        after: Sequence[Command],
+        unbuffered: bool,
+    ) -> Any:
+        """What the driver's `query` does. The results of `after` are left for `read_commands`."""
+        text = course.text
+        self._require_usable(text.undoes)
+        if self.in_block and not (self.is_open or before or text.controls_transaction or text.commits):
+            before = [_BEGIN]
+        if text.commits and self.is_open:  # now it has, whatever becomes of the statement
+            before = [*before, COMMIT]
+        if course.sets_modes and (self._owes_begin or [*before] == [_BEGIN]):
+            before, self.is_open, self._owes_begin = [], True, True
+        else:
+            before = [*self._owed(before), *before]
+        for command in before:
+            if self._is_needless(command):
+                self._note_done(command, None)
+        before = [each for each in before if not self._is_needless(each)]
+        # Only the server's own reading can be trusted to refuse a second statement.
+        alone = course.has_semicolon and not self._wants_several
+        if before and (alone or len(sql) > self._largest // 2):
+            await self.send_commands(before, [])
+            before = []
+        await self.drain()
+        self.last_sql = sql
+        if after:
+            sql = _JOIN.join([sql.rstrip(b"; \t\r\n") + b"\n", *(each.sql for each in after)])
+        if before:
+            await self._write(
+                _JOIN.join([*(each.sql for each in before), sql]), several=True, first=before[0]
+            )
+            await self.read_commands(before, is_first=True)
+        self.is_open |= not (course.only_sets or text.commits or self.autocommit)
+        try:
+            if before:
+                await self.driver.next_result(unbuffered)
+            else:
+                await self._write(
+                    sql, False if alone else bool(after) or course.has_semicolon or None, None, unbuffered
+                )
+        except Exception as error:
+            failure = self.failure
+            self.note_error(error)
+            if course.declines_to_wait and errors.number(error) == errors.LOCK_TIMEOUT:
+                diagnose(error, None)
+            if failure and not self.tether.is_cut:
+                raise failure from None  # the savepoint went with the transaction
+            raise
+        self.failure = None
+        if course.leaves_open is not None:
+            self.is_open, self._owes_begin = course.leaves_open, False
+        if course.locks_tables is not None:
+            self._has_locks = course.locks_tables
+        if text.writes:
+            self.insert_id = self.driver.insert_id() or self.insert_id
+        return self.driver.affected_rows()
+
+    async def read_commands(self, commands: Sequence[Command], is_first: bool = False) -> None:
+        for command in commands:
+            self._note_done(command, await self._read(command, is_first))
+            is_first = False
+
+    async def drain(self) -> None:
+        """Read what is left of the last statement's results, since an error may be among them."""
+        driver = self.driver
+        try:
+            while driver.has_next():
+                await driver.next_result()
+                driver.skip_result()
+        except Exception as error:
+            self.note_error(error)
+            self.failure = self.failure or (error if self.is_open else None)
+            raise
+
+    def note_error(self, error: Exception) -> None:
+        code = errors.number(error)
+        is_clients = code is not None and 2000 <= code < 3000 and code != 2014
+        if code in errors.MAYBE_APPLIED or is_clients or self.driver.socket() is None:
+            self.tether.cut()
+        elif self.is_open and not self.failure:
+            timed_out = code == errors.LOCK_TIMEOUT and self._timeout_rolls_back
+            if code in errors.ROLLS_BACK or timed_out or errors.fault(error) is Fault.READ_ONLY:
+                self.failure = error
+
+    def _require_usable(self, undoes: bool) -> None:
+        if self.tether.is_cut:
+            raise self.lost_error()
+        if self.failure and not undoes:
+            raise self.failure
+
+    async def _drop_results(self) -> None:
+        with contextlib.suppress(self.driver.errors.Error):
+            if not self.tether.is_cut:
+                await self.drain()
+
+    def _owed(self, coming: Sequence[Command]) -> list[Command]:
+        owed = [] if self._largest else [_LIMITS]
+        if self._owes_autocommit and not self.is_open:
+            owed.append(_AUTOCOMMIT)
+        if self._owes_begin:
+            self._owes_begin = False
+            owed.append(_BEGIN)
+        if any(each.name == "canary" for each in coming) and self.autocommit:
+            self._borrows_autocommit = True
+        return owed
+
+    def _is_needless(self, command: Command) -> bool:
+        return command is _BEGIN and not self.autocommit
+
+    async def _write(
+        self, sql: bytes, several: bool | None, first: Command | None, unbuffered: bool = False
+    ) -> None:
+        """Send, and read the first result. `several` allows or forbids more statements than one."""
+        driver = self.driver
+        if self._largest and len(sql) >= self._largest:
+            error = driver.errors.OperationalError(
+                errors.TOO_LARGE,
+                f"The statement takes {len(sql):,} bytes, and the server's max_allowed_packet is "
+                f"{self._largest:,}. It was not sent. Send less at once, or raise that setting.",
+            )
+            if first:
+                await self._note_failed(first, error)
+            raise error
+        try:
+            if several is not None and several != self._takes_several:
+                await driver.allow_several_statements(several)
+                self._takes_several = several
+            await (driver.call("query", sql, unbuffered=True) if unbuffered else driver.call("query", sql))
+        except Exception as error:
+            if first:
+                await self._note_failed(first, error)
+            raise
+
+    async def _read(self, command: Command, is_first: bool) -> Fetched | None:
+        """A command's row is its last statement's."""
+        result, driver = None, self.driver
+        try:
+            for number in range(command.sql.count(_JOIN) + 1):
+                if number or not is_first:
+                    if not driver.has_next():  # a comment that was left open has swallowed it
+                        raise driver.errors.ProgrammingError(1064, "The statement ends inside a comment.")
+                    await driver.next_result()
+                result = driver.take_result()
+        except Exception as error:
+            await self._note_failed(command, error)
+            raise
+        if command.named and result and result.rows:
+            pairs = zip((column[0] for column in result.description), result.rows[0], strict=True)
+            return result._replace(rows=[[each for pair in pairs for each in pair]])
+        return result
+
+    def _note_done(self, command: Command, result: Fetched | None) -> None:
+        match command.name:
+            case "begin":
+                self.is_open = True
+            case "commit" | "rollback":
+                self.is_open, self.failure = False, None
+            case "rollback_to":
+                self.failure = None
+            case "canary":
+                self._owes_autocommit, self._borrows_autocommit = self._borrows_autocommit, False
+            case "autocommit":
+                self._owes_autocommit = False
+            case "limits" if result:
+                self._largest, self._timeout_rolls_back = int(result.rows[0][0]), bool(int(result.rows[0][1]))
+
+    async def _note_failed(self, command: Command, error: Exception) -> None:
+        earlier = self.failure
+        self.note_error(error)
+        if self.tether.is_cut:
+            return
+        if command.name == "commit":
+            self.failure = error if errors.confirms_rollback(error) else None
+        elif command.name in ("canary", "begin"):
+            self._note_done(command, None)
+            self.failure = error
+        elif self.is_open and not command.answers:  # what was to follow it has not run
+            self.failure = self.failure or error
+        if command.tidy_up:
+            await self.driver.call("query", command.tidy_up)
+        if earlier:
+            raise earlier from None
