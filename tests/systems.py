@@ -76,7 +76,7 @@ CREATE FUNCTION fail(code int) RETURNS int
         return MySQLCluster(*args, flavor=self.name, **options)
 
     def new_server(self):
-        return self.new_cluster(standbys=0)
+        return self.new_cluster(standbys=0, settings={"max_allowed_packet": 4 << 20})
 
     def insert(self, item):
         return f"INSERT INTO orders (item) VALUES ('{item}')"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy.engine import Engine
 
+from ridethrough.coroutines import drive
 from ridethrough.dialects.base import Dialect
 from ridethrough.drivers.base import Address
 from ridethrough.drivers.guests import connect_aside
@@ -43,6 +44,8 @@ class Dialler:
     DRIVERS: tuple[str, ...]
     dialect: Dialect
     _connect_timeout = 15.0
+    _levels_travel = False
+    """Setting an isolation level takes a round trip."""
     _probes_by_params = False
     """Probes are given the parameters that the driver would have been, and connect in their own way."""
 
@@ -132,7 +135,7 @@ class Dialler:
 
     def _link(self, connection: Any) -> Link:
         link: Any = self._new_link(connection)
-        link.dbapi_connection, link.level = connection, None
+        link.dbapi_connection, link.level, link.guest = connection, None, lambda: None
         self._links[id(connection)] = link
         result: Link = link
         return result
@@ -173,6 +176,11 @@ class Dialler:
 
     def _set_level(self, dbapi_connection: Any, level: Any) -> None:
         """Most drivers cannot say which isolation level they were given, so their link remembers it."""
-        self._driver_set_level(dbapi_connection, level)
-        if link := self._links.get(id(getattr(dbapi_connection, "dbapi_connection", dbapi_connection))):
+        link = self._links.get(id(getattr(dbapi_connection, "dbapi_connection", dbapi_connection)))
+        guest = link and self._levels_travel and link.guest()
+        if guest and guest.lease.latest is link:
+            drive(guest.set_mode(lambda: self._driver_set_level(dbapi_connection, level)))
+        else:
+            self._driver_set_level(dbapi_connection, level)
+        if link:
             link.level = level

@@ -207,6 +207,7 @@ class Protection:
             seat.is_ready = False
             seat.guest.lease.settings = {}
             seat.guest.arrive(line)
+            line.link.guest = weakref.ref(seat.guest)
         return line.link.dbapi_connection
 
     def _on_checkout(self, dbapi_connection: Any, record: Any, fairy: Any) -> None:

@@ -18,7 +18,7 @@ _AT_ONCE = 5000
 
 # Spelled unlike a caller's, so that a server log or a fault relay can tell them apart.
 _BEGIN = Command("begin", b"/* ridethrough */ START TRANSACTION READ WRITE")
-_END = Command("commit", b"/* ridethrough */ COMMIT AND NO CHAIN NO RELEASE")
+END = Command("commit", b"/* ridethrough */ COMMIT AND NO CHAIN NO RELEASE")
 
 
 class LedgerTables(KeyTables):
@@ -71,7 +71,7 @@ class LedgerTables(KeyTables):
     def install(self, subscribers_ready: bool = False) -> list[Command]:
         script = files(__package__).joinpath("ledger.sql").read_text().strip().removesuffix(";")
         script = re.sub(r"(?<=EXISTS |T INTO )(?=ridethrough_)", lambda _: self._prefix, script)
-        return [*(command("install", each.strip()) for each in script.split(";\n")), _END]
+        return [*(command("install", each.strip()) for each in script.split(";\n")), END]
 
     def hello(self, server: Server) -> Command:
         # Where there is nothing to record, the UPDATE still shows whether this account may write.
@@ -117,7 +117,7 @@ class LedgerTables(KeyTables):
             "LOCK IN SHARE MODE",
             answers=True,
         )
-        return [_BEGIN, seal, _END]
+        return [_BEGIN, seal, END]
 
     def evict(self, orphans: Sequence[Orphan]) -> Sequence[Commands]:
         # One that waits for the standby is spared: ending it would show others a commit that only this has.
@@ -145,7 +145,7 @@ class LedgerTables(KeyTables):
         listed = ", ".join(f"(x'{slot}', 1)" for slot in retired)
         # A sealed slot stays, to bar a late commit.
         retire = f"DELETE FROM {self._slot} WHERE (id, is_open) IN ({listed})" if retired else ""
-        return [self.purge(_KEEP_SLOTS, retire), _END]
+        return [self.purge(_KEEP_SLOTS, retire), END]
 
     def purge(self, keep: float, also: str = "") -> Command:
         """Some idle slots and expired keys. It can turn a verdict into unknown, never into a wrong one."""

@@ -8,6 +8,7 @@ from typing import Any
 from ridethrough.coroutines import drive
 from ridethrough.dialects.base import Command, Row
 from ridethrough.dialects.mysql.dialect import COMMIT, ROLLBACK
+from ridethrough.dialects.mysql.ledger import END
 from ridethrough.dialects.mysql.text import Course, read_course
 from ridethrough.drivers.dbapi.statement import Fetched, row_of
 from ridethrough.drivers.mysql.wire import Wire
@@ -48,7 +49,7 @@ class MySQLLink:
         if is_lone:
             self.wrote_unseen = False
             if not wire.autocommit and not _is_named(steps[-1], "commit", "rollback"):
-                steps = [*steps, COMMIT]
+                steps = [*steps, END]
         self._calls += 1
         try:
             await self._run(steps, results)
@@ -139,7 +140,9 @@ class MySQLLink:
 
         async def send() -> Any:
             self.wrote_unseen |= course.text.writes
-            return await self.wire.send_statement(data, course, (), (), unbuffered)
+            result = await self.wire.send_statement(data, course, (), (), unbuffered)
+            self.wrote_unseen &= self.wire.status is not Status.IDLE
+            return result
 
         return await self._run_unseen(course, send)
 

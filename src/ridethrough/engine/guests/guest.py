@@ -20,7 +20,7 @@ from ridethrough.engine.ports import Status
 from ridethrough.engine.settle import unknown
 from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Phase, Transaction
-from ridethrough.errors import CommitUnknown, UsageError
+from ridethrough.errors import CommitUnknown, DeadlineExceeded, UsageError
 from ridethrough.policy import Budget, RetryPolicy, default_policy
 
 _AUTOCOMMIT = Options()
@@ -77,7 +77,7 @@ class Guest:
             await transaction.flush()
 
         budget = self._budget()
-        line = self.lease.line or (await self.lease.ready(budget))[0]
+        line = await self._live_line(budget)
         if not (self.in_transaction or link_of(line).begins_by_itself):
             await self._begin_with(step, budget, self._options(line) or _AUTOCOMMIT)
 
@@ -103,7 +103,7 @@ class Guest:
         if transaction := self._ours() or await self._adopt():
             return await ask_in(transaction, make)
         budget = self._budget()
-        options = self._options(self.lease.line or (await self.lease.ready(budget))[0])
+        options = self._options(await self._live_line(budget))
         if options is None or self.unmanaged:
             raise UsageError("A key needs a transaction that the framework has begun.")
         answer: tuple[Transaction, Row] = await self._begin_with(
@@ -164,6 +164,17 @@ class Guest:
         finally:
             self._finish()
 
+    async def set_mode(self, driver_set: Callable[[], None]) -> None:
+        """For a driver that asks the server. If that fails, the replacement is given the mode instead."""
+        if (line := self.lease.line) and not line.is_lost:
+            try:
+                await line.watch(partial(link_of(line).call, driver_set))
+            except DeadlineExceeded:
+                line.cut("time ran out")
+            except Exception:
+                if not line.is_lost:
+                    raise
+
     def arrive(self, line: Line) -> None:
         self.lease.line, self.lease.latest = line, link_of(line)
 
@@ -186,6 +197,13 @@ class Guest:
 
     def _budget(self) -> Budget:
         return self.unit.budget if self.unit else Budget(self.policy or default_policy(), self.client.now())
+
+    async def _live_line(self, budget: Budget) -> Line:
+        """A dead one may not show the mode that its replacement will have."""
+        line = self.lease.line
+        if line and (not line.is_lost or link_of(line).driver_status() is not Status.IDLE):
+            return line
+        return (await self.lease.ready(budget))[0]
 
     def _ours(self) -> GuestTransaction | None:
         """The open transaction, unless the program has ended it on the driver's connection."""
@@ -242,8 +260,8 @@ class Guest:
         if adopted := await self._adopt():
             await adopted.run(work, strict=self.unit is not None)
             return
-        budget, line = self._budget(), self.lease.line
-        line = line or (await self.lease.ready(budget))[0]
+        budget = self._budget()
+        line = await self._live_line(budget)
         if link_of(line).driver_status() in (Status.OPEN, Status.FAILED):
             await self._run_unmanaged(work)  # in autocommit, inside the driver's own transaction block
             return
