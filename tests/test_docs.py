@@ -16,12 +16,22 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    ("page", "system_name"), [(page, "mariadb" if page == "mysql.md" else "postgresql") for page in PAGES]
+)
 def test_the_examples_run(page, direct, tmp_path):
     (example := tmp_path / "test_example.py").write_text(PAGES[page])
     runner = ["-m", "pytest", "-q"] if "def test_" in PAGES[page] else []
-    environment = os.environ | {"DATABASE_URL": direct.url}
+    environment = os.environ | {"DATABASE_URL": direct.url, "MYSQL_URL": direct.url}
     done = subprocess.run(
         [sys.executable, *runner, example], env=environment, cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_readmes_example_needs_no_server(tmp_path):
+    environment = {key: value for key, value in os.environ.items() if key != "DATABASE_URL"}
+    done = subprocess.run(
+        [sys.executable, "-c", PAGES["README.md"]], env=environment, cwd=tmp_path, capture_output=True
+    )
+    assert done.stdout == b"receipt for tea\n", done.stderr

@@ -186,7 +186,8 @@ def test_a_write_to_a_table_that_cannot_roll_back_is_never_run_again(app, direct
         CREATE PROCEDURE note(what text) INSERT INTO log VALUES (what);
         CREATE TRIGGER audit BEFORE INSERT ON audited FOR EACH ROW CALL note(NEW.item)"""
     )
-    for number, table in enumerate(["log", "audited"], 1):
+    # With GTIDs, MySQL refuses a statement that writes to both kinds of table.
+    for number, table in enumerate(["log", "audited" if app.system.name == "mariadb" else "log"], 1):
         for run in (app.autocommit, lambda sql: app.transactional(lambda tx: tx.sql(sql))):
             fault = relay.drop_reply_to(f"INSERT INTO {table}")
             with pytest.raises(CommitUnknown, match="cannot roll back"):

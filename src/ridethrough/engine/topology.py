@@ -17,6 +17,8 @@ from ridethrough.transient import classify
 
 GRACE = 0.2
 """How long a survey waits for hosts that have not answered."""
+LONG_GRACE = 1.5
+"""How long, when the only primary so far may be a replica that was left writable."""
 SHELF_LIFE = 1.0
 """How long an answer counts."""
 
@@ -129,7 +131,7 @@ class Topology:
         found = [Route(end, seen.server) for end, seen in fresh.items() if seen.server]
         best = self._best(found)
         silent = {end for end in endpoints if end not in fresh}
-        graced = now >= self.survey_began + GRACE
+        graced = now >= self.survey_began + (LONG_GRACE if best and best.server.presumed else GRACE)
         # Hosts that kept the last survey waiting do not hold up a return to the same server.
         awaited = silent - self._mute if best and best == self.last_route else silent
         complete = graced or not (awaited or any(at < self.survey_began for at in self.resolved_at.values()))

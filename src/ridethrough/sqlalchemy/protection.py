@@ -250,7 +250,7 @@ class Protection:
 
         class Context(base):  # type: ignore[misc]
             def create_cursor(self) -> Any:
-                if (seat := seat_of(private.fairy_of(self))) and seat.guest.lease.line is None:
+                if (seat := seat_of(private.fairy_of(self))) and seat.guest.is_dead:
                     step(seat.guest.prepare())
                 return super().create_cursor()
 

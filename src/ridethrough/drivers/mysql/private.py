@@ -1,6 +1,6 @@
 """Where the three drivers differ, and every use of a name that one of them does not promise to keep.
 
-tests/test_mysql_contract.py checks each. The drivers' own methods are taken from their classes, because a
+tests/test_mysql_text.py checks each. The drivers' own methods are taken from their classes, because a
 link puts its own in their place on the connection.
 """
 

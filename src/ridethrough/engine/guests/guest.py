@@ -52,8 +52,8 @@ class Guest:
 
     async def prepare(self) -> None:
         """Before the framework makes a cursor: replace a connection that we have closed."""
-        if self.lease.line is None and not (self.transaction or self._failure or self.unmanaged):
-            await self.lease.ready(self._budget())
+        if self.is_dead and not (self.transaction or self._failure or self.unmanaged):
+            await self._live_line(self._budget())
 
     async def execute(self, work: Work) -> None:
         text = work.text
