@@ -3,12 +3,20 @@ import os
 import django
 from psycopg.conninfo import conninfo_to_dict
 
-_url = conninfo_to_dict(os.environ["DATABASE_URL"])
+_scheme, _rest = os.environ["DATABASE_URL"].split("://")
+_url = conninfo_to_dict(f"postgresql://{_rest}")
 _server = {key.upper(): _url[key] for key in ("user", "password", "host", "port")}
-_engine = "ridethrough.django.postgresql" if os.environ["PROTECTED"] else "django.db.backends.postgresql"
+_backends = "ridethrough.django" if os.environ["PROTECTED"] else "django.db.backends"
+_engine = f"{_backends}.{_scheme.replace('mariadb', 'mysql')}"
 
 DATABASES = {
-    alias: {"ENGINE": _engine, "NAME": f"django_{alias}", **_server} for alias in ("default", "other")
+    alias: {
+        "ENGINE": _engine,
+        "NAME": "lab" if _scheme == "mariadb" else f"django_{alias}",
+        "TEST": {"NAME": f"test_{alias}"},
+        **_server,
+    }
+    for alias in ("default", "other")
 }
 if django.VERSION < (6,):  # as its own test settings have it
     DEFAULT_AUTO_FIELD = "django.db.models.AutoField"

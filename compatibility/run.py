@@ -1,7 +1,7 @@
 """Runs the frameworks' own tests with ridethrough and without, and prints each difference.
 
 The tests come from the source distribution of the installed version. Arguments choose among:
-django, psycopg, psycopg2, psycopg_async, asyncpg.
+django, psycopg, psycopg2, psycopg_async, asyncpg, and on MariaDB django_mysql, pymysql, mysqldb, aiomysql.
 """
 
 import os
@@ -14,11 +14,12 @@ from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
-from ridethrough.lab import Cluster
+from ridethrough.lab import Cluster, MySQLCluster
 
 DJANGO_APPS = """transactions transaction_hooks backends basic bulk_create delete get_or_create queries
 select_for_update schema migrations"""
 DRIVERS = ["psycopg", "psycopg2", "psycopg_async", "asyncpg"]
+MYSQL_DRIVERS = ["pymysql", "mysqldb", "aiomysql"]
 HERE = Path(__file__).parent.resolve()
 
 
@@ -61,10 +62,10 @@ def django(cluster, folder, protected, log):
 
 def sqlalchemy(driver):
     def suite(cluster, folder, protected, log):
-        cluster.primary.query(
-            "CREATE SCHEMA test_schema; CREATE SCHEMA test_schema_2; CREATE EXTENSION hstore"
-        )
-        url = cluster.url.replace("postgresql", f"postgresql+{driver}", 1)
+        cluster.primary.query("CREATE SCHEMA test_schema; CREATE SCHEMA test_schema_2")
+        if driver in DRIVERS:
+            cluster.primary.query("CREATE EXTENSION hstore")
+        url = cluster.url.replace("://", f"+{driver}://", 1)
         command = [
             "-m",
             "pytest",
@@ -84,15 +85,28 @@ def sqlalchemy(driver):
     return suite
 
 
+def new_server(suite):
+    if "mysql" in suite:
+        return MySQLCluster(standbys=0, flavor="mariadb", settings={"character_set_server": "utf8mb4"})
+    return Cluster(standbys=0, settings={"log_line_prefix": "%a "})
+
+
+def was_protected(cluster):
+    if isinstance(cluster, Cluster):
+        return "rt:" in cluster.primary.log()  # a failing statement is logged with our tag
+    return any(b"ridethrough_slot" in log.read_bytes() for log in cluster.primary.data.glob("*.0*"))
+
+
 def main():
-    suites = {"django": django} | {driver: sqlalchemy(driver) for driver in DRIVERS}
+    suites = {"django": django, "django_mysql": django}
+    suites |= {driver: sqlalchemy(driver) for driver in DRIVERS + MYSQL_DRIVERS}
     folder, differences = Path(tempfile.mkdtemp(prefix="ridethrough-compatibility-")), 0
     for name in sys.argv[1:] or suites:
         outcomes = []
         for protected in (False, True):
-            with Cluster(standbys=0, settings={"log_line_prefix": "%a "}) as cluster:
+            with new_server(name) as cluster:
                 outcomes.append(suites[name](cluster, folder, protected, folder / f"{name}-{protected}.log"))
-                marked = "rt:" in cluster.primary.log()  # a failing statement is logged with our tag
+                marked = was_protected(cluster)
             assert outcomes[-1] and marked == protected, f"the suite did not run as meant; see {folder}"
         plain, ours = outcomes
         print(
