@@ -53,6 +53,9 @@ class NativeStatement(Statement, Protocol):
     def for_each(self, rows: list[Any]) -> Sequence["NativeStatement"]:
         """What runs it once with each row's parameters."""
 
+    def for_queue(self) -> "NativeStatement":
+        """It is sent later, and nobody wants its result."""
+
     def as_cursor(self, number: int) -> "NativeStatement":
         """Its rows wait for the dialect's `fetch`."""
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 async def commit(transaction: Transaction) -> None:
-    if transaction.is_open and not transaction.doom and not transaction.sent:
+    if transaction.is_open and not (transaction.doom or transaction.sent or transaction.queued):
         transaction.end(Phase.COMMITTED)
     if transaction.phase is Phase.COMMITTED:
         return
@@ -133,8 +133,13 @@ async def _commit_write(transaction: Transaction) -> None:
     client, dialect, line = transaction.client, transaction.dialect, transaction.line
     receipt = transaction.receipt()
     marks = [client.ledger.dialect.mark(receipt)] if receipt and not transaction.marked else []
-    reply = await _send_for_good(transaction, [*transaction.pending, *marks, dialect.COMMIT], receipt)
+    if transaction.queued and not receipt:  # a loss before COMMIT is sent leaves no doubt
+        await transaction.flush()
+    pending, needed = await transaction.take_pending()
+    reply = await _send_for_good(transaction, [*pending, *marks, dialect.COMMIT], receipt)
     error = reply.error
+    if error and len(reply.results) < needed and not line.is_lost:
+        transaction.fail_queued(error)
     if error is None and not reply.unreplicated and not client.gate.topology.is_former(line.server):
         if receipt and (not marks or not line.link.answers_all or line.link.row(reply.results[-2])[0] == "t"):
             client.ledger.slots.acknowledge(transaction.slot, line.server, client.now())

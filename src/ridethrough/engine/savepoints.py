@@ -45,6 +45,8 @@ async def savepoint(transaction: Transaction) -> AsyncIterator[None]:
         if transaction.doom:  # the block swallowed it
             raise transaction.doom
         require_turn(transaction)
+        if transaction.queued:  # its errors belong to this block
+            await transaction.flush()
         point.released = True
         transaction.pending.append(transaction.dialect.release(point.number))
     except Exception:

@@ -71,7 +71,9 @@ class Transaction:
         self.phase = Phase.NEW
         self.is_open = lease.in_transaction = True
         self.hooks: list[Hook] = []
-        self.pending: list[Command] = []
+        self.pending: list[Command | Statement] = []
+        self.queued: list[Text] = []
+        """Of the statements among them."""
         self.client = client = lease.client
         self.dialect = client.dialect
         self.slot = client.ledger.slots.take(book, client.now())
@@ -166,6 +168,37 @@ class Transaction:
         self.pending += afterwards
         return results
 
+    def queue(self, statement: Statement) -> None:
+        """Send it with the next round trip, which may be the commit's."""
+        text = statement.text
+        if text.is_script or text.may_commit:
+            raise UsageError("queue takes one statement that cannot commit by itself. Use execute.")
+        self.before_statement(statement.template, text)
+        self.expect_write()
+        self.pending.append(statement)
+        self.queued.append(text)
+
+    async def take_pending(self) -> tuple[list[Command | Statement], int]:
+        """The steps that are waiting, and how many must succeed for every queued statement to have."""
+        needed = 0
+        if self.queued:
+            for text in set(self.queued):
+                if text.names:
+                    await self.look_into(text)
+            self.queued = []
+            needed = max(
+                (n for n, step in enumerate(self.pending, 1) if not isinstance(step, Command)), default=0
+            )
+        pending, self.pending, self.sent = self.pending, [], True
+        return pending, needed
+
+    def fail_queued(self, error: Exception) -> NoReturn:
+        """Whoever gets this error did not send its statement, so catching it must not lose that one."""
+        if not self.line.is_lost:
+            error.add_note("This is the error of a statement that was queued earlier.")
+            self.doom = self.doom or error
+        self.fail(error)
+
     async def run_foreign(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Let the driver do something of its own inside this transaction."""
         if self.doom and (self.escaped or isinstance(self.doom, Error)):
@@ -199,7 +232,7 @@ class Transaction:
 
     async def send(self, steps: list[Command | Statement]) -> Reply:
         self._require_line_free()
-        pending, self.pending, self.sent = self.pending, [], True
+        pending, needed = await self.take_pending()
         try:
             reply = await self.line.exchange([*pending, *steps])
         except Exception as error:
@@ -209,7 +242,7 @@ class Transaction:
             self.interrupted()
             raise
         if reply.error is not None:
-            self.fail(reply.error)
+            (self.fail_queued if len(reply.results) < needed else self.fail)(reply.error)
         self.check_intact()
         return reply
 

@@ -8,6 +8,7 @@ from collections.abc import (
     Awaitable,
     Callable,
     Coroutine,
+    Generator,
     Iterable,
 )
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
@@ -38,6 +39,14 @@ T = TypeVar("T")
 S = TypeVar("S")
 
 
+class _Done:
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+_DONE = _Done()
+
+
 class AsyncTransaction(TransactionBase):
     """One attempt. Statements here are never rerun alone: the whole function is."""
 
@@ -64,6 +73,11 @@ class AsyncTransaction(TransactionBase):
     async def fetch_value(self, sql: Query, params: Params = None) -> Any:
         """The first column of the first row, or None."""
         return await self._execute(Request(sql, params), load_value)
+
+    def queue(self, sql: Query, params: Params = None) -> Awaitable[None]:
+        """Send this with the next statement, or with the commit. It is queued whether or not you await it."""
+        self._queue(sql, params)
+        return _DONE
 
     def stream(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> AsyncIterator[Any]:
         """Rows, a thousand at a time from the server. Other statements may run between them."""

@@ -19,7 +19,7 @@ from ridethrough.engine.savepoints import require_turn
 from ridethrough.errors import UsageError
 from ridethrough.native import bulk
 from ridethrough.native.core import Core, Plan
-from ridethrough.native.statements import link_of
+from ridethrough.native.statements import Request, encode, link_of
 from ridethrough.policy import RetryPolicy, checked_policy
 from ridethrough.runtime.base import SocketRuntime
 
@@ -51,6 +51,9 @@ class TransactionBase:
     def attempt(self) -> int:
         """Which run of the body this is, counted from 1."""
         return self._transaction.attempt
+
+    def _queue(self, sql: Query, params: Params) -> None:
+        self._transaction.queue(encode(self._transaction, Request(sql, params)).for_queue())
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Call this once, after the commit. If it raises, that is logged and nothing else changes."""

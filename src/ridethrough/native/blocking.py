@@ -48,6 +48,10 @@ class Transaction(TransactionBase):
         """The first column of the first row, or None."""
         return drive(statements.execute(self._transaction, Request(sql, params), load_value))
 
+    def queue(self, sql: Query, params: Params = None) -> None:
+        """Send this with the next statement, or with the commit. If it fails, so does the attempt."""
+        self._queue(sql, params)
+
     def stream(self, sql: Query, params: Params = None, *, row_factory: Any = None) -> Iterator[Any]:
         """Rows, a thousand at a time from the server. Other statements may run between them."""
         return _rows(statements.batches(self._transaction, Request(sql, params, row_factory)))

@@ -32,7 +32,7 @@ def row_of(result: Fetched | None) -> Row:
 
 
 class DbapiStatement:
-    is_many = False
+    is_many = is_queued = False
     cursor_number: int | None = None
 
     def __init__(self, dialect: PlainDialect, sql: Any, params: Any, row_factory: Any = None) -> None:
@@ -52,6 +52,10 @@ class DbapiStatement:
         many = copy.copy(self)
         many.is_many, many.params = True, rows
         return [many]
+
+    def for_queue(self) -> Self:
+        self.is_queued, self.params = True, copy.copy(self.params)  # the caller may fill it again
+        return self
 
     def as_cursor(self, number: int) -> Self:
         self.cursor_number = number

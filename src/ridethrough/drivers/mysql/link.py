@@ -14,6 +14,8 @@ from ridethrough.drivers.dbapi.statement import Fetched, row_of
 from ridethrough.drivers.mysql.wire import Wire
 from ridethrough.engine.ports import Reply, Status
 
+_MOST_AT_ONCE = 50_000
+
 
 class MySQLLink:
     """It takes over the connection's own methods, and so sees every statement, whoever sends it."""
@@ -74,6 +76,10 @@ class MySQLLink:
             elif isinstance(step, Command):
                 await self._flush(commands, results)
                 results.append(await self._run_own(step))
+            elif queued := await self._as_command(step):
+                if sum(len(each.sql) for each in commands) > _MOST_AT_ONCE:
+                    await self._flush(commands, results)
+                commands.append(queued)
             else:
                 ends = index == len(steps) - 2 and steps[-1] is COMMIT
                 if await self._run_statement(step, commands, results, ends):
@@ -118,6 +124,10 @@ class MySQLLink:
     async def _run_own(self, command: Command) -> Fetched | None:
         """A command with no SQL."""
         raise NotImplementedError
+
+    async def _as_command(self, statement: Any) -> Command | None:
+        """For one whose result nobody wants, so that it can share a string with others."""
+        return None
 
     async def _make_way(self) -> None:
         """Before anything is sent."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ridethrough.dialects.base import Command
 from ridethrough.dialects.mysql import MySQL
-from ridethrough.dialects.mysql.text import Course
+from ridethrough.dialects.mysql.text import Course, read_course
 from ridethrough.drivers.base import Watch
 from ridethrough.drivers.dbapi.statement import DbapiStatement, Fetched, fetched_from
 from ridethrough.drivers.mysql.bulk import MySQLTarget
@@ -47,6 +47,14 @@ class NativeMySQLLink(MySQLLink):
 
     def finish_set_up(self) -> None:
         pass
+
+    async def _as_command(self, statement: _Statement) -> Command | None:
+        if not statement.is_queued or read_course(statement.template).has_semicolon:
+            return None
+        sql = (await self._driver.new_cursor(unbuffered=False)).mogrify(statement.sql, statement.params)
+        data = sql.encode(self.connection.encoding, "surrogateescape") if isinstance(sql, str) else sql
+        data = data.rstrip(b"; \t\r\n") + b"\n"  # it may end in a comment
+        return None if b";\n" in data else Command("queued", data)
 
     async def _execute(self, statement: _Statement) -> Fetched | None:
         driver = self._driver

@@ -70,12 +70,13 @@ class Wire:
         self._require_usable(undoes)
         own = self._owed(commands)
         await self.drain()
-        if sent := [each for each in (*own, *commands) if not self._is_needless(each)]:
+        skips_begin = not self.autocommit
+        if sent := [each for each in (*own, *commands) if not (skips_begin and each is _BEGIN)]:
             await self._write(_JOIN.join(each.sql for each in sent), several=True, first=sent[0])
         is_first = True
         for index, command in enumerate((*own, *commands)):
             result = None
-            if command in sent:
+            if not (skips_begin and command is _BEGIN):
                 result, is_first = await self._read(command, is_first), False
             self._note_done(command, result)
             if index >= len(own):

@@ -59,6 +59,9 @@ class PsycopgStatement:
     def tuples(self, result: PGresult) -> list[Any]:
         return self.rows(result, tuple_row)
 
+    def for_queue(self) -> Self:
+        return self
+
     def as_cursor(self, number: int) -> "PsycopgStatement":
         self.sql = postgresql.declare_prefix(number) + self.sql
         return self
