@@ -188,7 +188,11 @@ def test_a_url_that_sqlalchemy_writes_means_the_same_here(user, password):
     assume("};" not in user + " " + password)
     url = sqlalchemy.URL.create("mssql+pyodbc", user, password, "db", 7, "shop")
     address = parse_address(url.render_as_string(hide_password=False))
-    assert (address.user, address.database, str(address.endpoint)) == (user, "shop", "db:7")
+    assert (address.keywords["UID"], address.keywords["PWD"], str(address.endpoint)) == (
+        user,
+        password,
+        "db:7",
+    )
 
 
 @given(

@@ -16,14 +16,17 @@ from tds.session import Session
 class Endpoint(Listener):
     """Keeps its rows in the SQLite file at `path`. Two endpoints on one file are replicas."""
 
+    host, user, database = "127.0.0.1", "app", "shop"
+
     def __init__(self, path, password="secret", name="scripted"):
         self.path, self.password, self.name = path, password, name
         self.read_only = False
         """As on a readable secondary."""
+        self.procedures = {}
+        """The statements of each, by its name."""
         self.logins = []
         self.statements = []
         self.sessions = set()
-        self.attentions = 0
         self.faults = Faults()
         self._login_faults = Faults()
         self._numbers = itertools.count(51)
@@ -46,6 +49,10 @@ class Endpoint(Listener):
     def fail_after(self, statement, number, times=1):
         """Run the statement, and send the error all the same."""
         return self.faults.arm(statement, "after", times, number, "")
+
+    def let_through(self, statement, times=1):
+        """Spare these from faults that are armed later."""
+        return self.faults.arm(statement, "spare", times)
 
     def fail_login(self, *numbers, times=1):
         return self._login_faults.arm("", "login", times, *numbers)
@@ -86,7 +93,6 @@ class Endpoint(Listener):
             while True:
                 kind, payload, _ = wire.read_message(stream)
                 if kind == wire.ATTENTION:
-                    self.attentions += 1
                     session.attention.set()
                 requests.put((kind, payload))
         session.attention.set()
@@ -98,6 +104,6 @@ class Endpoint(Listener):
             return [ServerError(number, login.database) for number in fault.details]
         if login.password != self.password:
             return [ServerError(18456, login.user)]
-        if login.database not in ("", "master", "shop"):
+        if login.database not in ("", "master", self.database):
             return [ServerError(4060, login.database), ServerError(18456, login.user)]
         return []

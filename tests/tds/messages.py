@@ -20,6 +20,11 @@ _ERRORS = {
         Ends.TRANSACTION,
         "Conversion failed when converting the nvarchar value '{}' to data type int.",
     ),
+    266: (
+        16,
+        Ends.STATEMENT,
+        "Transaction count after EXECUTE indicates a mismatching number of statements.",
+    ),
     515: (16, Ends.STATEMENT, "Cannot insert the value NULL into column '{}'. INSERT fails."),
     596: (21, Ends.CONNECTION, "Cannot continue the execution because the session is in the kill state."),
     628: (16, Ends.TRANSACTION, "Cannot issue SAVE TRANSACTION when there is no active transaction."),

@@ -88,7 +88,7 @@ class Session:
     def _run(self, statement, params):
         """Returns the count of rows, where there is one."""
         self.endpoint.statements.append(statement)
-        if fault := self.endpoint.faults.take([statement]):
+        if (fault := self.endpoint.faults.take([statement])) and fault.action != "spare":
             self.endpoint.faults.fired(fault)
             number, detail = fault.details
             if fault.action == "at row":
@@ -106,6 +106,7 @@ class Session:
             r"SAVE TRAN(?:SACTION)? (\w+)": self._save,
             r"SET TRANSACTION ISOLATION LEVEL (.+)": lambda level: setattr(self, "isolation", level.upper()),
             r"SET (\w+) (.+)": self._switch,
+            r"EXEC (\w+)": self._call,
             r"THROW (\d+), N?'(.*)', \d+": self._throw,
             r"WAITFOR DELAY '0+:(\d+):([\d.]+)'": self._wait,
             r"sp_datatype_info\w* (-?\d+).*": self._describe_type,
@@ -188,7 +189,14 @@ class Session:
         self._savepoints.append(name)
 
     def _switch(self, name, value):
-        (self.switches.add if value.upper() == "ON" else self.switches.discard)(name.upper())
+        (self.switches.add if value.upper().endswith("ON") else self.switches.discard)(name.upper())
+
+    def _call(self, name):
+        depth = self.depth
+        for statement in self.endpoint.procedures[name]:
+            self._run(statement, ())
+        if self.depth != depth:
+            raise ServerError(266)
 
     def _throw(self, number, message):
         raise ServerError(int(number), message)

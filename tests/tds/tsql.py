@@ -5,7 +5,9 @@ import re
 _LITERAL = r"'(?:[^']|'')*'"
 _COMMENT = r"--[^\n]*|/\*.*?\*/"
 _STATEMENT = re.compile(rf"(?:{_LITERAL}|\[[^]]*]|{_COMMENT}|[^;])+", re.DOTALL)
-_IF = re.compile(r"IF\s+(.+?)\s+((?:BEGIN|COMMIT|ROLLBACK|SAVE|THROW|SET)\b.*)", re.IGNORECASE | re.DOTALL)
+_IF = re.compile(
+    r"(?:IF|WHILE)\s+(.+?)\s+((?:BEGIN|COMMIT|ROLLBACK|SAVE|THROW|SET)\b.*)", re.IGNORECASE | re.DOTALL
+)
 _IF_ABSENT = re.compile(r"IF\s+(NOT EXISTS\s*\(.+?\))\s+(INSERT\b.*)", re.IGNORECASE | re.DOTALL)
 
 _REWRITES = {
@@ -25,7 +27,7 @@ _REWRITES = {
 
 
 def statements(batch):
-    """Each statement, with the condition of the IF before it. Here they must be separated by semicolons."""
+    """Each statement between semicolons, with the condition of its IF, or of a WHILE that runs once."""
     for text in _STATEMENT.findall(batch):
         if text := re.sub(rf"({_LITERAL})|{_COMMENT}", r"\1", text, flags=re.DOTALL).strip():
             guarded = _IF.fullmatch(text) or _IF_ABSENT.fullmatch(text)

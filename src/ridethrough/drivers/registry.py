@@ -18,8 +18,13 @@ _BUILT_IN = {
     "mysql": "mysql.connect",
     "mariadb": "mysql.connect",
     "sqlite": "sqlite.connect",
+    "mssql": "odbc.connect",
+    "sqlserver": "odbc.connect",
 }
-_SCHEME = re.compile(r"(?:jdbc:)?([a-z][a-z0-9]*)(?:\+\w+)?:/", re.IGNORECASE)
+_SCHEME = re.compile(r"(?:jdbc:(?:jtds:)?)?([a-z][a-z0-9]*)(?:\+\w+)?:/", re.IGNORECASE)
+_ODBC_OR_ADO = re.compile(
+    r"([\w\s]+=.*;)?\s*(driver|(file)?dsn|server|data source|addr(ess)?)\s*=", re.I | re.S
+)
 
 _registered: dict[str, Callable[[str], Driver]] = {}
 
@@ -28,6 +33,8 @@ def open_driver(address: object) -> Driver:
     """Check the address. No connection is made."""
     text = tidy(address)
     scheme = found[1].lower() if (found := _SCHEME.match(text)) else ""
+    if _ODBC_OR_ADO.match(text):
+        scheme = "mssql"
     if scheme in _registered:
         return _registered[scheme](text)
     module = _BUILT_IN.get(scheme, _BUILT_IN["postgresql"])  # libpq's key=value pairs have no scheme

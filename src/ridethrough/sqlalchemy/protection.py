@@ -33,7 +33,13 @@ if TYPE_CHECKING:
 
 E = TypeVar("E", Engine, "AsyncEngine")
 
-_BACKENDS = {"postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql", "sqlite": "sqlite"}
+_BACKENDS = {
+    "postgresql": "postgresql",
+    "mysql": "mysql",
+    "mariadb": "mysql",
+    "sqlite": "sqlite",
+    "mssql": "sqlserver",
+}
 """Each module has `url` and `Connector`."""
 
 

@@ -40,7 +40,10 @@ class Work:
         context = self._context
         if self._fairy.dbapi_connection is not self._connection or isinstance(context.cursor, _Rows):
             self._connection = self._fairy.dbapi_connection
+            sizes = getattr(context.cursor, "input_sizes", None)
             context.cursor = context.create_cursor()
+            if sizes:  # they decide the parameters' types on SQL Server
+                context.cursor.setinputsizes(sizes)
         return context.cursor
 
 

@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
-from urllib.parse import quote
 
+from ridethrough.drivers.addresses import WANTED, public_url, tidy
 from ridethrough.drivers.odbc.installed import Maker, choose_driver, driver_of_source, maker_of, quote_value
 from ridethrough.drivers.odbc.spellings import ESCAPING, EXAMPLE, Keywords, read_keywords
 from ridethrough.engine.ports import Endpoint, Wanted
@@ -12,6 +12,7 @@ from ridethrough.errors import InvalidValue
 _PORT = 1433
 _CONNECT_TIMEOUT = 15
 _SOURCES = ("DSN", "FileDSN", "Servername")
+PLACES = ("Server", *_SOURCES)
 
 _SERVER = re.compile(
     r"(?:tcp:)?(?:\[(?P<bracketed>[\da-f:.]+)]|(?P<bare>[\da-f.]*:[\da-f.]*:[\da-f:.]*)|(?P<name>[\w.-]+|\(local\)))"
@@ -23,30 +24,39 @@ _SERVER = re.compile(
 @dataclass(frozen=True)
 class Address:
     endpoint: Endpoint
-    """For messages. The driver resolves the name, so that it can try all of a listener's addresses."""
-    database: str
-    user: str
-    wanted: Wanted
-    connect_timeout: int
-    connection_string: str = field(repr=False)
+    """For messages: it is never looked up."""
+    wanted: Wanted = Wanted.PRIMARY
+    connect_timeout: int = _CONNECT_TIMEOUT
+    keywords: Keywords = field(default_factory=dict, repr=False, compare=False)
+    connection_string: str = field(default="", repr=False)
+
+    @property
+    def hosts(self) -> list[Endpoint]:
+        return [self.endpoint._replace(address="")]
+
+    def url(self, user: str = "") -> str:
+        return public_url("mssql", user, self.hosts, self.keywords.get("Database", ""))
 
     def __str__(self) -> str:
-        """As a URL, without the password."""
-        user = f"{quote(self.user, safe='')}@" if self.user else ""
-        return f"mssql://{user}{self.endpoint}/{quote(self.database, safe='')}"
+        return self.url(self.keywords.get("UID", ""))
 
 
 def parse_address(text: str) -> Address:
-    text = text.strip("\ufeff\u200b").strip()
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":  # copied from a shell or a .env file
-        text = text[1:-1].strip()
-    return address_from(read_keywords(text))
+    return address_from(read_keywords(tidy(text)))
+
+
+def wanted_by(target: str) -> Wanted:
+    if target not in WANTED:
+        raise InvalidValue(f"target_session_attrs must be one of: {', '.join(WANTED)}.")
+    return WANTED[target]
 
 
 def address_from(given: Keywords) -> Address:
     keywords = {key: value for key, value in given.items() if value or key == "PWD"}
     _refuse_spills(keywords)
     timeout = _number("The connect timeout", keywords.pop("LoginTimeout", "0"), 0) or _CONNECT_TIMEOUT
+    intent = "any" if keywords.get("ApplicationIntent") == "ReadOnly" else "primary"
+    wanted = wanted_by(keywords.pop("target_session_attrs", intent))
     source = next((keywords[key] for key in _SOURCES if key in keywords), None)
     if "DSN" in keywords:
         driver = keywords.get("Driver") or driver_of_source(keywords["DSN"])
@@ -65,10 +75,9 @@ def address_from(given: Keywords) -> Address:
         _suit_freetds(keywords, bool(source))
     return Address(
         endpoint,
-        keywords.get("Database", ""),
-        keywords.get("UID", ""),
-        Wanted.ANY if keywords.get("ApplicationIntent") == "ReadOnly" else Wanted.PRIMARY,
+        wanted,
         timeout,
+        keywords,
         # The last ; matters: an older FreeTDS ends a value in braces only at };
         "".join(f"{key}={quote_value(value, driver)};" for key, value in keywords.items()),
     )

@@ -16,7 +16,7 @@ ESCAPING = "In a URL, write a password's @ as %40 and its % as %25."
 
 Keywords = dict[str, str]
 
-# Each ODBC keyword, then what ADO, JDBC and SQLAlchemy call it. The last two are ours, not the driver's.
+# Each ODBC keyword, then what ADO, JDBC and SQLAlchemy call it. The last line's are ours, not the driver's.
 _SYNONYMS = """
     Driver | DSN | FileDSN | Servername | Server, Data Source, Address, Addr, Network Address, host
     Port, portNumber | Database, Initial Catalog, databaseName | UID, User ID, user, userName | PWD, Password
@@ -27,7 +27,7 @@ _SYNONYMS = """
     ColumnEncryption, Column Encryption Setting | AttachDbFilename | AutoTranslate, odbc_autotranslate
     IpAddressPreference | TransparentNetworkIPResolution | KeepAlive | KeepAliveInterval | PacketSize
     ClientCertificate | ClientKey | ClientCharset | TDS_Version | Timeout | TextSize | LongAsMax
-    Instance, instanceName | LoginTimeout, Connect Timeout, Connection Timeout
+    Instance, instanceName | LoginTimeout, Connect Timeout, Connection Timeout | target_session_attrs
 """
 # Settings of the pool, or of a driver, that ridethrough and pyodbc take the place of.
 _SUPERSEDED = """

@@ -306,7 +306,8 @@ class Guest:
             # Our COMMIT would pass over results that the program has yet to read, or would add nothing.
             text = work.text
             if text.may_commit or (text.writes and not self.client.dialect.LEDGER_FORMAT):
-                statement.deliver(await execute_unprotected(transaction, statement, not text.may_commit))
+                is_atomic = work.is_plain and not text.may_commit  # executemany commits row by row
+                statement.deliver(await execute_unprotected(transaction, statement, is_atomic))
                 return
             if work.text.writes or work.text.is_query or work.text.is_script or not work.is_plain:
                 await execute_alone(transaction, statement, statement.deliver)
