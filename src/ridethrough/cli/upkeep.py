@@ -1,20 +1,93 @@
 """The commands that look after a real database."""
 
+import json
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import psycopg
 import typer
+from rich.console import Console
+from typer.core import TyperCommand
 
+from ridethrough.cli.doctor_view import print_report
 from ridethrough.coroutines import drive
 from ridethrough.dialects import postgresql
-from ridethrough.drivers.registry import open_driver
+from ridethrough.doctor.findings import Code, Level
+from ridethrough.doctor.plan import Plan
+from ridethrough.doctor.report import EXIT_STATUS, judge
+from ridethrough.doctor.survey import survey
+from ridethrough.drivers.psycopg.address import parse_address
+from ridethrough.drivers.psycopg.connect import new_client
 from ridethrough.engine.client import Lease
-from ridethrough.errors import SetupError
+from ridethrough.errors import Error, SetupError
 from ridethrough.policy import Budget, RetryPolicy
 from ridethrough.runtime.threads import THREADS
 
 commands = typer.Typer()
+
+
+class _Monitored(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            # A mistyped option exits with 2, which monitoring would take for a critical finding.
+            if getattr(error, "exit_code", 0):
+                vars(error)["exit_code"] = EXIT_STATUS[Level.UNKNOWN]
+            raise
+
+
+def _seconds(meaning: str) -> Any:
+    return typer.Option(metavar="SECONDS", help=meaning)
+
+
+@commands.command(cls=_Monitored)
+def doctor(
+    url: Annotated[
+        str, typer.Argument(envvar="DATABASE_URL", help="The application's own URL, with all its hosts.")
+    ] = "",
+    processes: Annotated[int | None, typer.Option(help="The application's, on all machines.")] = None,
+    pool_size: Annotated[int, typer.Option(help="The most connections in each one's pool.")] = Plan.pool_size,
+    failover_time: Annotated[float | None, _seconds("From the primary's death to a promotion.")] = None,
+    policy_timeout: Annotated[float, _seconds("The RetryPolicy's timeout.")] = Plan.policy_timeout,
+    max_retries: Annotated[int, typer.Option(help="The RetryPolicy's.")] = Plan.max_retries,
+    deadline: Annotated[float | None, _seconds("The deadline() around calls, if they have one.")] = None,
+    http_timeout: Annotated[float | None, _seconds("When a proxy or client gives a request up.")] = None,
+    max_lag: Annotated[float, _seconds("How far a standby may be behind.")] = Plan.max_lag,
+    wait: Annotated[float, _seconds("How long a host may take to answer.")] = Plan.wait,
+    ignore: Annotated[
+        list[Code] | None,
+        typer.Option(metavar="CODE", help="Leave a finding out of the exit status. May be repeated."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Say what would happen if the primary died now. It only reads.
+
+    Exit status: 0 all is well, 1 a warning, 2 critical, 3 something could not be seen.
+    """
+    try:
+        plan = Plan(
+            processes=processes,
+            pool_size=pool_size,
+            policy_timeout=policy_timeout,
+            max_retries=max_retries,
+            deadline=deadline,
+            http_timeout=http_timeout,
+            failover_time=failover_time,
+            max_lag=max_lag,
+            wait=wait,
+        )
+        report = judge(survey(url, plan.wait), plan, ignore or ())
+    except Error as error:
+        if as_json:
+            print(json.dumps({"status": Level.UNKNOWN, "error": str(error)}, indent=2))
+        print(f"ridethrough: {error}", file=sys.stderr)
+        raise typer.Exit(EXIT_STATUS[Level.UNKNOWN]) from None
+    if as_json:
+        print(json.dumps(report.as_json(), indent=2))
+    else:
+        print_report(Console(), report)
+    raise typer.Exit(EXIT_STATUS[report.status])
 
 
 @commands.command()
@@ -32,8 +105,8 @@ def install(
     if print_sql:
         sys.stdout.write("".join(f"{command.sql.decode()};\n" for command in steps))
         return
-    driver = open_driver(url)
-    client = driver.new_client(THREADS, pool_size=1, ledger=False)
+    address = parse_address(url)
+    client = new_client(address, THREADS, pool_size=1, ledger=False)
     lease = Lease(client)
     try:
         line, _ = drive(lease.ready(Budget(RetryPolicy(timeout=10), client.now())))
@@ -44,4 +117,4 @@ def install(
     finally:
         lease.release()
         drive(client.close())
-    print(f"The ledger is installed in {driver.address}.")
+    print(f"The ledger is installed in {address}.")

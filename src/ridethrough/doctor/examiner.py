@@ -1,0 +1,24 @@
+"""What the doctor asks of one kind of database."""
+
+from typing import Any, ClassVar, Protocol
+
+from ridethrough.doctor.facts import Basics, Follower, Ledger, Remedies, Standby, Synchrony, Unseen
+
+
+class Examiner(Protocol):
+    """Reads one server, through the driver's own connection. Any method may raise the driver's error."""
+
+    REMEDIES: ClassVar[Remedies]
+    unseen: list[Unseen]
+    """What the account's rights have hidden so far."""
+
+    def __init__(self, connection: Any) -> None: ...
+    def basics(self) -> Basics: ...
+    def followers(self) -> list[Follower] | None: ...
+    def synchrony(self) -> Synchrony: ...
+    def ledger(self) -> Ledger: ...
+    def position(self) -> Any:
+        """The end of a primary's log."""
+
+    def standby(self, position: Any) -> Standby:
+        """Measured against a primary's position, or None if there is no primary."""
