@@ -25,6 +25,8 @@ def print_report(console: Console, report: Report) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)
 
     line((report.status.upper(), _STYLES[report.status]), ": ", _plain(report.outlook), "\n")
+    if not console.is_terminal:
+        console.width = max(console.width, 200)
     console.print(_hosts(report))
     line()
     for finding in report.results:

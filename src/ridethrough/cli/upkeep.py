@@ -4,24 +4,17 @@ import json
 import sys
 from typing import Annotated, Any
 
-import psycopg
 import typer
 from rich.console import Console
 from typer.core import TyperCommand
 
 from ridethrough.cli.doctor_view import print_report
-from ridethrough.coroutines import drive
-from ridethrough.dialects import postgresql
+from ridethrough.cli.keeper import Keeper, dialect_for
 from ridethrough.doctor.findings import Code, Level
 from ridethrough.doctor.plan import Plan
 from ridethrough.doctor.report import EXIT_STATUS, judge
 from ridethrough.doctor.survey import survey
-from ridethrough.drivers.psycopg.address import parse_address
-from ridethrough.drivers.psycopg.connect import new_client
-from ridethrough.engine.client import Lease
-from ridethrough.errors import Error, SetupError
-from ridethrough.policy import Budget, RetryPolicy
-from ridethrough.runtime.threads import THREADS
+from ridethrough.errors import Error
 
 commands = typer.Typer()
 
@@ -99,22 +92,40 @@ def install(
     subscribers_ready: Annotated[
         bool, typer.Option("--subscribers-ready", help="Every subscriber to FOR ALL TABLES has the ledger.")
     ] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the ledger, with all its keys.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove it without asking.")] = False,
 ) -> None:
-    """Install the ledger, where the application's own role may not."""
-    steps = postgresql.install(subscribers_ready)
+    """Install the ledger, where the application's own role may not. Or remove it."""
     if print_sql:
+        dialect = dialect_for(url)
+        steps = dialect.remove() if remove else dialect.install(subscribers_ready)
         sys.stdout.write("".join(f"{command.sql.decode()};\n" for command in steps))
         return
-    address = parse_address(url)
-    client = new_client(address, THREADS, pool_size=1, ledger=False)
-    lease = Lease(client)
-    try:
-        line, _ = drive(lease.ready(Budget(RetryPolicy(timeout=10), client.now())))
-        if error := drive(line.exchange(steps, committing=True)).error:
-            raise error
-    except psycopg.Error as error:
-        raise SetupError(f"The ledger was not installed: {error}") from error
-    finally:
-        lease.release()
-        drive(client.close())
-    print(f"The ledger is installed in {address}.")
+    with Keeper(url, "removed" if remove else "installed") as keeper:
+        if not remove:
+            keeper.run(keeper.dialect.install(subscribers_ready))
+            print(f"The ledger is installed in {keeper.address}.")
+            return
+        if not yes:
+            typer.echo(
+                f"This destroys every idempotency key and batch's progress in {keeper.address}, so that work "
+                "could run twice, and leaves every commit in doubt unknown. (--yes skips this question.)",
+                err=True,
+            )
+            typer.confirm("Remove the ledger?", abort=True, err=True)
+        keeper.run(keeper.dialect.remove())
+        print(f"There is now no ledger in {keeper.address}. A program that still runs may install it again.")
+
+
+@commands.command()
+def prune(
+    url: Annotated[str, typer.Argument(envvar="DATABASE_URL", help="The database.")] = "",
+    keep_days: Annotated[
+        int, typer.Option(min=1, max=3650, help="How long a commit in doubt can still be settled.")
+    ] = 7,
+) -> None:
+    """Delete the ledger's idle slots, and its keys and finished batches that have expired."""
+    with Keeper(url, "pruned") as keeper:
+        slots, keys = keeper.prune(keep_days * 86400)
+    counted = "all" if keys is None else f"{keys:,}"
+    print(f"Deleted {slots:,} idle slots and {counted} expired keys and batches in {keeper.address}.")

@@ -221,6 +221,10 @@ class LedgerDialect(Dialect, Protocol):
         """Answers with each slot's count, in order, separated by commas; empty where unknown."""
 
     def tidy(self, retired: Sequence[str]) -> list[Command]: ...
+    def prune(self, keep_seconds: float, limit: int) -> list[Command]:
+        """A whole transaction, whose last command but one answers with the slots and keys deleted."""
+
+    def remove(self) -> list[Command]: ...
 
 
 class CanaryDialect(LedgerDialect, Protocol):

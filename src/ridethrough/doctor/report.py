@@ -48,7 +48,9 @@ class Report:
         lag, best = min(lags, key=lambda each: (each[0].bytes or 0, each[0].transactions or 0))
         opening = f"If {primary.name} died now, calls would wait for a standby to be promoted."
         sync = primary.synchrony
-        if sync and sync.required and not sync.has_given_up:
+        # The standby that confirmed the last commits may be one that is away, or not in the URL.
+        has_them = not lag.is_behind or not (cluster.absent or Code.STANDBY_NOT_IN_URL in found)
+        if sync and sync.required and not sync.has_given_up and has_them:
             certainty = "would be" if sync.is_certain else "should be"
             return f"{opening} No acknowledged commit {certainty} lost, if that is the most advanced one."
         if lag.is_behind:

@@ -12,12 +12,17 @@ from ridethrough.coroutines import drive
 from ridethrough.dialects.base import Dialect
 from ridethrough.doctor.examiner import Examiner
 from ridethrough.doctor.facts import Cluster, Host, Lag, Standby, Unseen
+from ridethrough.doctor.postgresql import PostgreSQL
+from ridethrough.drivers.registry import open_driver
 from ridethrough.engine.line import Line
 from ridethrough.engine.ports import Dial, Endpoint, Wanted
+from ridethrough.errors import UsageError
 from ridethrough.runtime.threads import THREADS
 from ridethrough.transient import classify
 
 T = TypeVar("T")
+
+_EXAMINERS: dict[str, type[Examiner]] = {"postgresql": PostgreSQL}
 
 _CATCH_UP = 0.25
 """How long a standby that is behind is given, to show that it is only just behind."""
@@ -25,13 +30,10 @@ _CATCH_UP = 0.25
 
 def survey(url: str, seconds: float) -> Cluster:
     """`seconds` is how long a host may take to log the doctor in, and again to answer its questions."""
-    from ridethrough.dialects import postgresql
-    from ridethrough.doctor.postgresql import PostgreSQL
-    from ridethrough.drivers.psycopg.address import parse_address
-    from ridethrough.drivers.psycopg.connect import dialler
-
-    address = parse_address(url)
-    dialect, dial, examiner = postgresql, dialler(address, THREADS), PostgreSQL
+    driver = open_driver(url)
+    address, dialect, dial = driver.address, driver.dialect, driver.dialler(THREADS)
+    if (examiner := _EXAMINERS.get(dialect.SYSTEM)) is None:
+        raise UsageError(f"The doctor knows PostgreSQL, MySQL and MariaDB, and not {dialect.SYSTEM}.")
     visits = _arrive(address.hosts, partial(_Visit, dial, dialect, examiner), seconds)
     try:
         hosts = [visit.host for visit in visits]

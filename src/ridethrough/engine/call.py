@@ -2,8 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from ridethrough.dialects.base import Fault
 from ridethrough.engine.client import Lease
@@ -13,7 +13,7 @@ from ridethrough.engine.options import Options
 from ridethrough.engine.settle import COMMITTED_TOKEN, note_interruption
 from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Hook, Phase, Transaction
-from ridethrough.errors import CommitUnknown, Error, RetryExhausted
+from ridethrough.errors import CommitUnknown, Error
 from ridethrough.policy import Budget, involves_doubt
 
 T = TypeVar("T")
@@ -37,13 +37,22 @@ class Call:
         self._free_reruns = FREE_RERUNS
         self._wrote = self._maybe_committed = False
 
-    async def run(
+    def run(
         self,
         body: Callable[[Transaction], Awaitable[T]],
         before_rerun: Callable[[], None] | None = None,
         commit: bool = True,
-    ) -> tuple[T, Transaction]:
+    ) -> Coroutine[Any, Any, tuple[T, Transaction]]:
         """Run the body until it commits. With `commit=False`, the caller ends transaction and lease."""
+        name = "TRANSACTION" if commit else "BEGIN"
+        return self._client.reporter.measure(name, self._run(body, before_rerun, commit))
+
+    async def _run(
+        self,
+        body: Callable[[Transaction], Awaitable[T]],
+        before_rerun: Callable[[], None] | None,
+        commit: bool,
+    ) -> tuple[T, Transaction]:
         lease, budget = self.lease, self._budget
         try:
             line, book = await lease.ready(budget)
@@ -69,7 +78,7 @@ class Call:
                     return result, transaction
         except BaseException as error:
             lease.release()
-            self._client.reporter.counts["exhausted"] += isinstance(error, RetryExhausted)
+            self._client.reporter.count_failure(error)
             if self._maybe_committed and isinstance(error, Exception):
                 message = "An attempt may have committed, and the idempotent call could not be repeated."
                 raise CommitUnknown(message) from error

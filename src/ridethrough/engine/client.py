@@ -9,7 +9,7 @@ from ridethrough.engine.catalogue import Catalogue
 from ridethrough.engine.gate import Gate
 from ridethrough.engine.ledger import Ledger
 from ridethrough.engine.line import Line
-from ridethrough.engine.pool import NoLine, Pool
+from ridethrough.engine.pool import FRAMEWORKS_POOL, NoLine, Pool
 from ridethrough.engine.ports import Dial, Runtime, Status
 from ridethrough.engine.reporter import OnEvent, Reporter
 from ridethrough.engine.slots import Book
@@ -35,17 +35,22 @@ class Client:
         set_up: Callable[[Line], Awaitable[None]] | None = None,
         on_event: OnEvent | None = None,
     ) -> None:
+        from ridethrough.engine.telemetry import metrics, operations
+
+        series = metrics.series_for(dialect.SYSTEM, public_url)
         self.gate = gate
         self.dialect = dialect
         self.runtime = runtime
         self.now = runtime.now
-        self.reporter = Reporter(on_event)
+        self.reporter = Reporter(on_event, dialect, operations.Operations(series.attributes))
         self.pool = Pool(gate, dialect, dial, runtime, pool_size, set_up, self.reporter.notify)
         self.ledger = Ledger(dialect, self.reporter, self.now, ledger, public_url)
         self.catalogue = Catalogue(dialect, self.now)
         self.forks = 0
         self.hidden_writers: set[int] = set()
         """Hashes of statements, or runs of them, that look like reads and were found to write."""
+        self._gate_counts_at_start = dict(gate.counts)
+        series.add(self, self.reporter, gate)
 
     def start_afresh(self) -> None:
         """In a forked child: the lines and slots are the parent's."""
@@ -66,9 +71,27 @@ class Client:
         self.hidden_writers.add(key)
 
     def stats(self) -> dict[str, int]:
-        pool = self.pool
-        now = {"connections": len(pool.lines), "idle": len(pool.idle), "waiting": len(pool.waiters)}
-        return now | self.reporter.counts
+        use = self.pool_use()
+        now = {"connections": use["idle"] + use["used"], "idle": use["idle"], "waiting": use["waiting"]}
+        waits = {key: int(self.gate.counts[key] - start) for key, start in self._gate_counts_at_start.items()}
+        return now | self.reporter.counts | waits
+
+    def pool_use(self) -> dict[str, int]:
+        pool, lines = self.pool, self.pool.all_lines()
+        is_ours = pool.size != FRAMEWORKS_POOL
+        idle = len(pool.idle) if is_ours else sum(not line.in_transaction for line in lines)
+        use = {"idle": idle, "used": max(0, len(lines) - idle), "waiting": len(pool.waiters)}
+        return use | ({"limit": int(pool.size)} if is_ours and pool.closed_at is None else {})
+
+    def out_of_time(self, budget: Budget, reason: NoLine) -> Error:
+        error: Error
+        if current_deadline() <= budget.ends:
+            error = deadline_exceeded(f"and {reason}", budget.last_error or reason.__cause__)
+        else:
+            error = budget.exhausted(f"in {budget.policy.timeout:g} s, {reason}", reason.__cause__)
+        self.reporter.counts["connection_timeouts"] += 1
+        self.reporter.count_failure(error)
+        return error
 
     async def sleep(self, seconds: float) -> None:
         if seconds > 0:
@@ -94,12 +117,6 @@ class Client:
             await self.sleep(0.002)
 
 
-def out_of_time(budget: Budget, reason: NoLine) -> Error:
-    if current_deadline() <= budget.ends:
-        return deadline_exceeded(f"and {reason}", budget.last_error or reason.__cause__)
-    return budget.exhausted(f"in {budget.policy.timeout:g} s, {reason}", reason.__cause__)
-
-
 class Lease:
     """A call's line, kept across its attempts for as long as it works."""
 
@@ -117,7 +134,7 @@ class Lease:
         try:
             return await self.acquire(min(budget.ends, current_deadline()), budget.policy.timeout)
         except NoLine as reason:
-            error = out_of_time(budget, reason)
+            error = self.client.out_of_time(budget, reason)
         raise error
 
     async def acquire(self, until: float, patience: float, settling: bool = False) -> tuple[Line, Book]:

@@ -60,6 +60,7 @@ class Gate:
         self._watches_own = wanted not in (Wanted.PRIMARY, Wanted.ANY)
         self._background = background
         self._members: list[weakref.ref[Member]] = []
+        self.counts = {"ms_without_primary": 0.0}
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -72,6 +73,7 @@ class Gate:
         self._patrolling = self._searching = False
         self._used_at = self._trusted_until = self._worried_until = -math.inf
         self._next_tick = math.inf
+        self._ticked_at = self.now()
         self._alive_at: dict[Endpoint, float] = {}
         self._unstalled_at: dict[Endpoint, float] = {}
 
@@ -170,6 +172,9 @@ class Gate:
     def _tick(self) -> float | None:
         """One round of the patrol. Returns when the next is due, or None after the last."""
         topology, now = self.topology, self.now()
+        if self._searching and topology.found_none:
+            self.counts["ms_without_primary"] += (now - self._ticked_at) * 1000
+        self._ticked_at = now
         members = self._live_members()
         if any(member.is_in_use() for member in members):
             self.use(now)

@@ -30,6 +30,7 @@ class Line:
         self.application = ""
         self.ledger_stamp: str | None = None
         self.generation = 0
+        self.in_transaction = False
         self.idle_since: float | None = None
         """Set while the line has not been heard from since it lay in the pool."""
 

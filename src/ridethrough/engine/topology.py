@@ -64,6 +64,11 @@ class Topology:
         self._mute: set[Endpoint] = set()
         self._refused: dict[Endpoint, Server] = {}
 
+    @property
+    def found_none(self) -> bool:
+        """Whether a whole survey has ended with no server to use, and none has been found since."""
+        return self._missed
+
     def endpoints(self) -> list[Endpoint]:
         return [endpoint for endpoints in self.addresses.values() for endpoint in endpoints]
 

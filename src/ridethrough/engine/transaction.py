@@ -69,7 +69,7 @@ class Transaction:
         self.options = options
         self.attempt = attempt
         self.phase = Phase.NEW
-        self.is_open = lease.in_transaction = True
+        self.is_open = lease.in_transaction = line.in_transaction = True
         self.hooks: list[Hook] = []
         self.pending: list[Command] = []
         self.client = client = lease.client
@@ -358,7 +358,7 @@ class Transaction:
 
     def end(self, phase: Phase) -> None:
         self.phase = phase
-        self.is_open = self.lease.in_transaction = False
+        self.is_open = self.lease.in_transaction = self.line.in_transaction = False
         self.pending = []
         self.client.ledger.slots.give_back(self.slot)
         if phase is Phase.COMMITTED:

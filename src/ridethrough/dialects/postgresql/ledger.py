@@ -16,6 +16,8 @@ __all__ = [
     "hello",
     "install",
     "mark",
+    "prune",
+    "remove",
     "seal",
     "tidy",
 ]
@@ -60,6 +62,11 @@ def install(subscribers_ready: bool = False) -> list[Command]:
     ]
 
 
+def remove() -> list[Command]:
+    sql = files(__package__).joinpath("remove.sql").read_bytes().strip()
+    return [_BEGIN, _set_local("lock_timeout", "'10s'"), Command("remove", sql), _END]
+
+
 def mark(receipt: Receipt) -> Command:
     params = (*_fields(receipt), b"%d" % receipt.count)
     return Command("mark", b"SELECT ridethrough.mark($1, $2, $3, $4)", params, recurs=True)
@@ -99,6 +106,18 @@ def tidy(retired: Sequence[str]) -> list[Command]:
         ),
         _END,
     ]
+
+
+def prune(keep_seconds: float, limit: int) -> list[Command]:
+    # expire() returns nothing, and most roles may not read its tables, so the statistics do the counting.
+    deleted = """pg_stat_get_xact_tuples_deleted('ridethrough.request'::regclass)
+        + pg_stat_get_xact_tuples_deleted('ridethrough.batch'::regclass)"""
+    sql = f"""SELECT slots, CASE WHEN counting THEN later - earlier END
+FROM current_setting('track_counts') setting, CAST(setting AS boolean) counting, LATERAL (
+    SELECT ridethrough.purge(make_interval(secs => {keep_seconds:f}), {limit:d}) AS slots,
+           {deleted} AS earlier, ridethrough.expire(CASE WHEN counting THEN {limit:d} END),
+           {deleted} AS later) pruned"""
+    return [_BEGIN, Command("prune", sql.encode(), answers=True), _END]
 
 
 # Every parameter of these is text, so that any driver can bind it.

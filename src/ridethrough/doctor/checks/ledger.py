@@ -17,7 +17,7 @@ def usable(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
         yield Finding(Level.CRITICAL, Code.LEDGER_MISSING, message, f"{ledger.remedy} {install}".strip())
     elif not ledger.is_installed:
         message = "The ledger is not installed yet. This account may install it, and will on first use."
-        yield Finding(Level.NOTE, Code.LEDGER_MISSING, message, f"None is needed. Or: {install}")
+        yield Finding(Level.NOTE, Code.LEDGER_MISSING, message, "None is needed.")
     elif ledger.obstacle:
         message = f"The ledger is installed, but {ledger.obstacle}, so writes fail."
         yield Finding(Level.CRITICAL, Code.LEDGER_UNUSABLE, message, ledger.remedy)

@@ -121,7 +121,7 @@ class Guest:
             if transaction is None:
                 await self._commit_unmanaged(driver_commit)
                 return
-            await commit(transaction)
+            await self.client.reporter.measure("COMMIT", commit(transaction))
         except Exception as error:
             if isinstance(error, CommitUnknown):
                 _note_saved()

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 
 from ridethrough.deadlines import current_deadline
 from ridethrough.dialects.base import Command
-from ridethrough.engine.client import Client, Lease, out_of_time
 from ridethrough.engine.guests.ports import GuestLink
+from ridethrough.engine.client import Client, Lease
 from ridethrough.engine.line import Line
 from ridethrough.engine.pool import NoLine
 from ridethrough.engine.slots import Book
@@ -40,7 +40,7 @@ async def connect(client: Client, policy: RetryPolicy) -> Line:
     try:
         return await client.pool.acquire(min(budget.ends, current_deadline()), budget.policy.timeout)
     except NoLine as reason:
-        error = out_of_time(budget, reason)
+        error = client.out_of_time(budget, reason)
     raise error
 
 

@@ -140,6 +140,20 @@ async def run_unit(
     carried: "Carried",
     attempt: Callable[[Unit], Awaitable[T]],
 ) -> T:
+    try:
+        return await client.reporter.measure("TRANSACTION", _rerun(client, policy, options, carried, attempt))
+    except Error as error:
+        client.reporter.count_failure(error)
+        raise
+
+
+async def _rerun(
+    client: Client,
+    policy: RetryPolicy,
+    options: Options | None,
+    carried: "Carried",
+    attempt: Callable[[Unit], Awaitable[T]],
+) -> T:
     budget, forks = Budget(policy, client.now()), client.forks
     free_reruns = FREE_RERUNS
     while True:
@@ -158,12 +172,8 @@ async def run_unit(
                     carried.restore()
                 raise
             now = client.now()
-            try:
-                is_free = bool(unit.own and unit.own.reruns_free) and (free_reruns := free_reruns - 1) >= 0
-                delay = 0.0 if is_free else budget.spend(cause, now)
-            except RetryExhausted:
-                client.reporter.counts["exhausted"] += 1
-                raise
+            is_free = bool(unit.own and unit.own.reruns_free) and (free_reruns := free_reruns - 1) >= 0
+            delay = 0.0 if is_free else budget.spend(cause, now)
         finally:
             unit.is_open = False
             _current.reset(reset)
