@@ -357,7 +357,7 @@ def test_the_connection_budget(trio):
         for _ in range(3):
             stack.enter_context(psycopg.connect(capped, target_session_attrs="primary"))
         assert not fits(app, 1, 94)
-        assert "has 3 connections of the 4" in Doctor(capped)["connections-in-use"]["message"]
+        assert "has 3 of the 4 connections" in Doctor(capped)["connections-in-use"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """Working on the ledger from outside: one connection to the primary, which installs nothing by itself."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, Self, cast
 
 from ridethrough.coroutines import drive
 from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Command, LedgerDialect
+from ridethrough.dialects.mysql import MySQL
+from ridethrough.drivers.addresses import tidy
 from ridethrough.drivers.registry import open_driver
 from ridethrough.engine.client import Lease
 from ridethrough.engine.line import Line
@@ -19,7 +22,7 @@ _ROWS_AT_ONCE = 5000
 
 def dialect_for(url: str) -> LedgerDialect:
     """By the scheme alone, so that SQL can be printed with no server in mind."""
-    return postgresql
+    return MySQL("") if re.match(r"mysql|mariadb", tidy(url), re.IGNORECASE) else postgresql
 
 
 class Keeper:

@@ -222,7 +222,7 @@ class LedgerDialect(Dialect, Protocol):
 
     def tidy(self, retired: Sequence[str]) -> list[Command]: ...
     def prune(self, keep_seconds: float, limit: int) -> list[Command]:
-        """A whole transaction, whose last command but one answers with the slots and keys deleted."""
+        """One round. Its last command but one answers with the slots and the keys that it deleted."""
 
     def remove(self) -> list[Command]: ...
 

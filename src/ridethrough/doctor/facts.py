@@ -81,8 +81,8 @@ class Lag(NamedTuple):
         return bool(self.bytes or self.transactions)
 
     def __str__(self) -> str:
-        counts = {"bytes": self.bytes, "transactions": self.transactions}
-        size = ", ".join(f"{count:,} {unit}" for unit, count in counts.items() if count is not None)
+        counts = {"byte": self.bytes, "transaction": self.transactions}
+        size = ", ".join(f"{n:,} {unit}{'s' * (n != 1)}" for unit, n in counts.items() if n is not None)
         if not size or not self.is_behind:
             return size or "not seen"
         return f"{size}, {'age not seen' if self.seconds is None else f'up to {self.seconds:,.1f} s'}"
@@ -99,7 +99,7 @@ class Standby:
     """Why it does not apply what it receives."""
     timeline: int | None = None
     has_diverged: bool = False
-    """It holds transactions that the primary does not."""
+    """Its history is not the primary's."""
 
 
 @dataclass
@@ -125,6 +125,11 @@ class Host:
         if self.server.timeline is None:
             return "standby"
         return "primary" if self.server.writable else "read-only"
+
+    @property
+    def is_presumed(self) -> bool:
+        """It is writable, but may be a standby that was only left so."""
+        return bool(self.server and self.server.presumed)
 
     @property
     def timeline(self) -> int | None:
@@ -158,16 +163,18 @@ class Cluster:
     @property
     def primary(self) -> Host | None:
         """The one that ridethrough would use, unless it has a rival on its timeline."""
-        return max(self.having("primary"), key=lambda host: host.timeline or 0, default=None)
+        return max(
+            self.having("primary"), key=lambda host: (not host.is_presumed, host.timeline), default=None
+        )
 
     @property
     def standbys(self) -> list[Host]:
         """Those of the primary's cluster."""
-        ours = self.primary.server if self.primary else None
+        ours = self.primary.server.cluster if self.primary and self.primary.server else ""
         return [
             host
             for host in self.having("standby")
-            if host.server and (not ours or host.server.cluster == ours.cluster)
+            if host.server and (not ours or host.server.cluster in (ours, ""))
         ]
 
     @property

@@ -25,6 +25,7 @@ class Code(enum.StrEnum):
     TWO_PRIMARIES = "two-primaries"
     STALE_PRIMARY = "stale-primary"
     MIXED_CLUSTERS = "mixed-clusters"
+    HALF_PROMOTED = "half-promoted"
     DEMOTED = "demoted"
     POOLER = "pooler"
     NOT_SEEN = "not-seen"

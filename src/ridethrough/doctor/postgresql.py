@@ -186,6 +186,7 @@ class PostgreSQL:
             unapplied=behind(row.received - row.replayed, position.at if position else row.now),
             held_back="its replay is paused" if row.is_paused else delay,
             timeline=timeline,
+            has_diverged=bool(position and row.has_receiver and timeline not in (None, position.timeline)),
         )
 
     def _hidden(self, what: str) -> None:

@@ -12,7 +12,9 @@ from ridethrough.coroutines import drive
 from ridethrough.dialects.base import Dialect
 from ridethrough.doctor.examiner import Examiner
 from ridethrough.doctor.facts import Cluster, Host, Lag, Standby, Unseen
+from ridethrough.doctor.mysql import MySQL
 from ridethrough.doctor.postgresql import PostgreSQL
+from ridethrough.drivers.base import NativeLink
 from ridethrough.drivers.registry import open_driver
 from ridethrough.engine.line import Line
 from ridethrough.engine.ports import Dial, Endpoint, Wanted
@@ -22,7 +24,7 @@ from ridethrough.transient import classify
 
 T = TypeVar("T")
 
-_EXAMINERS: dict[str, type[Examiner]] = {"postgresql": PostgreSQL}
+_EXAMINERS: dict[str, type[Examiner]] = {"postgresql": PostgreSQL, "mysql": MySQL}
 
 _CATCH_UP = 0.25
 """How long a standby that is behind is given, to show that it is only just behind."""
@@ -72,7 +74,7 @@ class _Visit:
             host.error, host.refuses_login = _words(error), not classify(error)
         else:
             host.server, host.via = line.server, "pooler" if line.backend is None else None
-            self._examiner = self._examiner_type(cast(Any, line.link).connection)
+            self._examiner = self._examiner_type(cast(NativeLink, line.link).unguarded_connection())
 
     def examine_primary(self, host: Host) -> None:
         self.examine(None, host)

@@ -150,24 +150,41 @@ class LedgerTables(KeyTables):
     def purge(self, keep: float, also: str = "") -> Command:
         """Some idle slots and expired keys. It can turn a verdict into unknown, never into a wrong one."""
         hurry, relax = self.without_waiting()
+        return command("tidy", hurry, also, *self._purging(keep, _AT_ONCE), relax, tidy_up=relax)
+
+    def prune(self, keep_seconds: float, limit: int) -> list[Command]:
+        *first, requests, batches = self._purging(keep_seconds, limit)
+        counted = command(
+            "prune",
+            *first,
+            "SET @ridethrough_slots = ROW_COUNT()",
+            requests,
+            "SET @ridethrough_keys = ROW_COUNT()",
+            batches,
+            "SELECT @ridethrough_slots, @ridethrough_keys + ROW_COUNT()",
+            answers=True,
+        )
+        return [counted, _END]
+
+    def remove(self) -> list[Command]:
+        # The table that shows that all is there goes first.
+        tables = ", ".join(map(self.table, ("ledger", "slot", "request", "batch")))
+        return [command("remove", "SET SESSION lock_wait_timeout = 10", f"DROP TABLE IF EXISTS {tables}")]
+
+    def _purging(self, keep: float, limit: int) -> list[str]:
+        """The last three delete slots, keys and batches."""
         is_old = "id < UNHEX(LPAD(HEX(@ridethrough), 12, '0')) AND touched < @ridethrough"
-        return command(
-            "tidy",
-            hurry,
-            also,
+        return [
             f"SET @ridethrough = CAST({self.NOW} - {round(keep * 1000)} AS SIGNED)",
             f"SET @ridethrough = (SELECT @ridethrough FROM {self._slot} WHERE {is_old} LIMIT 1)",
             f"UPDATE {self._ledger} SET horizon = GREATEST(horizon, @ridethrough) "
             "WHERE one = 1 AND @ridethrough IS NOT NULL",
-            f"DELETE FROM {self._slot} WHERE {is_old} ORDER BY id LIMIT {_AT_ONCE}",
+            f"DELETE FROM {self._slot} WHERE {is_old} ORDER BY id LIMIT {limit}",
             *(
-                f"DELETE FROM {self.table(name)} WHERE expires <= {self.NOW} "
-                f"ORDER BY expires LIMIT {_AT_ONCE}"
+                f"DELETE FROM {self.table(name)} WHERE expires <= {self.NOW} ORDER BY expires LIMIT {limit}"
                 for name in ("request", "batch")
             ),
-            relax,
-            tidy_up=relax,
-        )
+        ]
 
     def _raise(self, receipt: Receipt, count: str) -> str:
         return (

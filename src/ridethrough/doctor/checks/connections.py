@@ -20,7 +20,7 @@ def in_use(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
             yield Finding(
                 Level.WARNING,
                 Code.CONNECTIONS_IN_USE,
-                f"{host.name} has {limit.taken} connections of the {limit.allowed} allowed by {limit.name}.",
+                f"{host.name} has {limit.taken} of the {limit.allowed} connections allowed by {limit.name}.",
                 "Raise that limit, shrink the pools, or end connections that have leaked.",
                 host.name,
             )

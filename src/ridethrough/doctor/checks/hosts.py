@@ -34,7 +34,7 @@ def reachable(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
 
 
 def one_primary(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
-    clusters = {host.server.cluster: host for host in cluster.hosts if host.server}
+    clusters = {host.server.cluster: host for host in cluster.hosts if host.server and host.server.cluster}
     if len(clusters) > 1:
         yield Finding(
             Level.CRITICAL,
@@ -52,7 +52,7 @@ def one_primary(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
         )
     if (primary := cluster.primary) is None:
         yield _no_primary(cluster)
-    elif len(clusters) == 1:
+    elif len(clusters) <= 1:
         yield from _rivals(cluster, primary)
 
 
@@ -76,7 +76,10 @@ def _rivals(cluster: Cluster, primary: Host) -> Iterator[Finding]:
     for rival in cluster.having("primary"):
         if rival is primary:
             continue
-        if rival.timeline == primary.timeline:
+        if rival.is_presumed:
+            message = f"{names([rival, primary])} are both writable, so every call raises SetupError."
+            remedy = f"If {rival.name} is a standby, make it read-only. If it was promoted, stop the other."
+        elif rival.timeline == primary.timeline:
             message = (
                 f"{names([rival, primary])} are both primaries on timeline {primary.timeline}. Their data is "
                 "diverging, and every call raises SetupError."

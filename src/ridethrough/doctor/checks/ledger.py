@@ -19,7 +19,7 @@ def usable(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
         message = "The ledger is not installed yet. This account may install it, and will on first use."
         yield Finding(Level.NOTE, Code.LEDGER_MISSING, message, "None is needed.")
     elif ledger.obstacle:
-        message = f"The ledger is installed, but {ledger.obstacle}, so writes fail."
+        message = f"Writes fail, because the ledger cannot be used: {ledger.obstacle}."
         yield Finding(Level.CRITICAL, Code.LEDGER_UNUSABLE, message, ledger.remedy)
     elif (ledger.format or 0) < cluster.ledger_format:
         message = f"The ledger has format {ledger.format}, and writes need {cluster.ledger_format}."

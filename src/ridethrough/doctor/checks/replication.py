@@ -50,11 +50,9 @@ def _unlisted(cluster: Cluster) -> tuple[int, list[Follower]]:
     """By counting: a standby's name and address on its primary need not be anything that the URL has."""
     feeding = [host for host in (cluster.primary, *cluster.standbys) if host]
     followers = [follower for host in feeding for follower in host.followers or ()]
-    following = [
-        host for host in cluster.standbys if not host.standby or host.standby.is_receiving is not False
-    ]
-    count = len(followers) - len(following) - len(cluster.absent)
-    for host in following:
+    # A host that is down or cut off may still be listed, until its primary notices.
+    count = len(followers) - len(cluster.standbys) - len(cluster.absent)
+    for host in cluster.standbys:
         if same := [each for each in followers if host.basics and each.name == host.basics.name]:
             followers.remove(same[0])
     return count, followers
@@ -62,6 +60,10 @@ def _unlisted(cluster: Cluster) -> tuple[int, list[Follower]]:
 
 def standbys(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
     for host in cluster.standbys:
+        if host.server and host.server.hindrance:
+            message = f"{host.name} is {host.server.hindrance}. Until then it is not used as a primary."
+            remedy = "If it was promoted, let it apply its log. If not, make it read-only."
+            yield Finding(Level.CRITICAL, Code.HALF_PROMOTED, message, remedy, host.name)
         if host.standby:
             yield from _receiving(cluster, plan, host, host.standby)
             yield from _applying(cluster, plan, host, host.standby)
@@ -75,7 +77,7 @@ def _receiving(cluster: Cluster, plan: Plan, host: Host, standby: Standby) -> It
     if (primary := cluster.primary) is None:
         return
     lag, remedies = standby.unreceived, cluster.remedies
-    if standby.has_diverged or (standby.is_receiving and standby.timeline not in (None, primary.timeline)):
+    if standby.has_diverged:
         yield Finding(
             Level.CRITICAL,
             Code.DIVERGED,
@@ -102,6 +104,11 @@ def _receiving(cluster: Cluster, plan: Plan, host: Host, standby: Standby) -> It
         )
     elif lag.is_known and standby.is_receiving:
         yield Finding(Level.OK, Code.LAG, f"{host.name} is receiving, and lacks {lag}.", host=host.name)
+    elif not (host.unseen or primary.unseen):
+        message = f"Could not see how far {host.name} is behind: it follows another server than the primary."
+        yield Finding(
+            Level.UNKNOWN, Code.NOT_SEEN, message, "Turn on GTIDs, which every server shares.", host.name
+        )
 
 
 def _applying(cluster: Cluster, plan: Plan, host: Host, standby: Standby) -> Iterator[Finding]:

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 
 from ridethrough.deadlines import current_deadline
 from ridethrough.dialects.base import Command
-from ridethrough.engine.guests.ports import GuestLink
 from ridethrough.engine.client import Client, Lease
+from ridethrough.engine.guests.ports import GuestLink
 from ridethrough.engine.line import Line
 from ridethrough.engine.pool import NoLine
 from ridethrough.engine.slots import Book
