@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psycopg
@@ -12,8 +13,9 @@ import pytest
 from doctoring import Doctor, command
 from support import Direct
 
+from ridethrough.doctor import survey
 from ridethrough.doctor.findings import Code
-from ridethrough.doctor.postgresql import parse_standby_names
+from ridethrough.doctor.postgresql import PostgreSQL, parse_standby_names
 from ridethrough.lab import Cluster, PgBouncer, wait_until
 from ridethrough.pytest_plugin import _or_skip
 
@@ -72,21 +74,6 @@ def test_a_healthy_cluster_has_no_findings(trio):
         *("hosts", "lag", "synchronous", "ledger", "connection-budget", "policy", "http-timeout")
     }
     assert "No acknowledged commit would be lost" in doctor.outlook
-
-
-def test_a_write_after_a_quiet_time_is_not_taken_for_lag(trio):
-    """Under load a standby is always a little behind, however old the last commit that it replayed."""
-    with psycopg.connect(trio.primary.url, autocommit=True) as connection:
-        connection.pgconn.send_query(
-            b"""DO $$ BEGIN LOOP INSERT INTO notes SELECT generate_series(1, 200); PERFORM pg_sleep(0.001);
-            END LOOP; END $$"""
-        )
-        try:
-            assert [Doctor(trio.url, "--max-lag=1").found for _ in range(5)] == [{}] * 5
-        finally:
-            connection.cancel()
-            while connection.pgconn.get_result():
-                pass
 
 
 def test_the_text_report_from_database_url(trio):
@@ -192,7 +179,9 @@ class TestWithAnyAccount:
         assert doctor.found == {"apply-lag": "warning"} and "paused" in doctor["apply-lag"]["message"]
 
 
-def test_a_standby_that_receives_slowly(trio):
+@pytest.fixture
+def stalled(trio):
+    """The relay through which the last standby follows. It holds a write that came after a quiet time."""
     relay, slow = trio.relay(), trio.nodes[2]
     conninfo = slow.value("SHOW primary_conninfo").replace(str(trio.primary.port), str(relay.port))
     with changed(slow, primary_conninfo=conninfo):
@@ -200,12 +189,32 @@ def test_a_standby_that_receives_slowly(trio):
         trio.primary.query(WRITE)
         trio.wait_for_standbys()
         relay.silence()
-        trio.primary.query("SELECT pg_sleep(0.1)")
+        trio.primary.query("SELECT pg_sleep(0.5)")
         trio.primary.query(WRITE)
-        strict, lenient = Doctor(trio.url, "--max-lag=0.05"), Doctor(trio.url, "--max-lag=600")
+        yield relay
         relay.disconnect()
+
+
+def test_a_standby_that_receives_slowly(trio, stalled):
+    strict, lenient = Doctor(trio.url, "--max-lag=0.4"), Doctor(trio.url, "--max-lag=600")
     assert (strict.found, lenient.found) == ({"lag": "warning"}, {})
-    assert strict["lag"]["host"].endswith(str(slow.port))
+    assert strict["lag"]["host"].endswith(str(trio.nodes[2].port))
+
+
+def test_a_write_after_a_quiet_time_is_not_taken_for_that_much_lag(trio, stalled, monkeypatch):
+    measure = PostgreSQL.standby
+
+    def measure_and_let_it_catch_up(self, position):
+        standby = measure(self, position)
+        if standby.unreceived.is_behind:
+            stalled.resume()
+        return standby
+
+    monkeypatch.setattr(PostgreSQL, "standby", measure_and_let_it_catch_up)
+    monkeypatch.setattr(survey, "_CATCH_UP", 60)
+    began = time.monotonic()
+    lag = Doctor(trio.url).hosts[2]["unreceived"]
+    assert lag["bytes"] > 0 and 0 < lag["seconds"] <= time.monotonic() - began
 
 
 def test_a_subscriber_is_not_a_standby(trio):
@@ -231,6 +240,13 @@ def test_dead_mute_and_frozen_hosts(trio):
     assert doctor.roles == ["primary", "standby", "standby", "unreachable", "unreachable"]
     assert doctor.found == {"host-down": "warning", "not-seen": "unknown"}
     assert doctor.hosts[3]["error"] == "no answer in 1 s" and doctor.hosts[2]["unreceived"] is None
+
+
+def test_the_only_standby_in_the_url_is_down(trio):
+    gone = trio.relay(trio.nodes[1])
+    gone.silence()
+    doctor = Doctor(trio.url_via(trio.primary, gone), "--wait=1")
+    assert doctor.found == {"no-standby": "critical", "host-down": "warning"}
 
 
 def test_names_that_fail_hang_or_have_an_unused_address(trio, monkeypatch):

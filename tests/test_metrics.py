@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import prometheus_client
 import pytest
-from apps import APPS
+from apps import APPS, matrix
 from opentelemetry import metrics, trace
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
@@ -30,7 +30,6 @@ from ridethrough.pytest_plugin import _or_skip
 
 MONITORING = Path(__file__).parent.parent / "monitoring"
 ALERTS = (MONITORING / "alerts.yml").read_text()
-ORDER = "INSERT INTO orders (item) VALUES ('private-item') RETURNING id"
 
 
 class Exporter:
@@ -82,19 +81,20 @@ def exporter(sdk, monkeypatch):
     return sdk
 
 
-@pytest.mark.parametrize("front_end", APPS)
-def test_every_front_end_reports_its_faults(exporter, app, url, relay, direct, server):
-    app.autocommit("SELECT 1")
+@matrix(APPS, ["blocking", "sqlalchemy-pymysql"])
+def test_every_front_end_reports_its_faults(exporter, app, url, relay, direct, server, system):
+    order, is_postgresql = system.insert("private-item"), system.name == "postgresql"
+    app.transactional(lambda tx: tx.sql(order))
     assert exporter.scrape(url)["commits_resolved:committed"] == 0
     exporter.spans.clear()
 
     faults = [relay.drop_reply_to("COMMIT")]
-    app.transactional(lambda tx: tx.sql(ORDER))
+    app.transactional(lambda tx: tx.sql(order))
     faults.append(relay.drop_request("COMMIT"))
-    app.transactional(lambda tx: tx.sql(ORDER))
+    app.transactional(lambda tx: tx.sql(order))
     with pytest.raises(RetryExhausted):
-        app.transactional(lambda tx: (tx.sql(ORDER), tx.sql("SELECT fail('40P01')")))
-    assert [fault.times_fired for fault in faults] == [1, 1] and len(items(direct)) == 2
+        app.transactional(lambda tx: (tx.sql(order), tx.sql(system.conflict)))
+    assert [fault.times_fired for fault in faults] == [1, 1] and len(items(direct)) == 3
 
     seen = exporter.scrape(url)
     assert (seen["commits_resolved:committed"], seen["commits_resolved:rolled_back"]) == (1, 1)
@@ -110,7 +110,7 @@ def test_every_front_end_reports_its_faults(exporter, app, url, relay, direct, s
         (f"TRANSACTION {database}", trace.SpanKind.CLIENT, is_ok) for is_ok in (True, True, False)
     ]
     assert dict(calls[0].attributes) == {
-        "db.system.name": "postgresql",
+        "db.system.name": "postgresql" if is_postgresql else "mysql",
         "db.namespace": database,
         "db.operation.name": "TRANSACTION",
         "server.address": "127.0.0.1",
@@ -118,10 +118,10 @@ def test_every_front_end_reports_its_faults(exporter, app, url, relay, direct, s
     }
     names = Counter(event.name for span in spans for event in span.events)
     assert names == {"ridethrough.retry": 6, "ridethrough.commit_resolved": 2}
-    assert calls[2].events[0].attributes["db.response.status_code"] == "40P01"
+    assert calls[2].events[0].attributes["db.response.status_code"] == ("40001" if is_postgresql else "1213")
     published = exporter.text() + "".join(span.to_json() for span in spans)
     assert not re.search(f"private-item|INSERT|provoked|{server.password}", published)
-    during = app.transactional(lambda tx: tx.sql(ORDER) and exporter.scrape(url))
+    during = app.transactional(lambda tx: tx.sql(order) and exporter.scrape(url))
     assert during["db_client_connection_count:used"] == 1
 
 

@@ -59,6 +59,7 @@ class Ledger:
     format: int | None = None
     """None if it is not installed, or its format cannot be read."""
     is_installed: bool = False
+    """Also true where the obstacle hides whether it is."""
     obstacle: str | None = None
     """Why this account cannot use it or, where it is missing, install it."""
     remedy: str = ""

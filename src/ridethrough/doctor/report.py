@@ -49,7 +49,8 @@ class Report:
         opening = f"If {primary.name} died now, calls would wait for a standby to be promoted."
         sync = primary.synchrony
         # The standby that confirmed the last commits may be one that is away, or not in the URL.
-        has_them = not lag.is_behind or not (cluster.absent or Code.STANDBY_NOT_IN_URL in found)
+        is_cut_off = any(each.code is Code.NOT_REPLICATING and each.host == best for each in self.results)
+        has_them = not lag.is_behind or not (cluster.absent or is_cut_off or Code.STANDBY_NOT_IN_URL in found)
         if sync and sync.required and not sync.has_given_up and has_them:
             certainty = "would be" if sync.is_certain else "should be"
             return f"{opening} No acknowledged commit {certainty} lost, if that is the most advanced one."

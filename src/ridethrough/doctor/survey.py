@@ -108,7 +108,7 @@ class _Visit:
         began = THREADS.now()
         first = later = self._examiner.standby(position)
         while (later.unreceived.is_behind or later.unapplied.is_behind) and THREADS.now() < began + _CATCH_UP:
-            time.sleep(_CATCH_UP / 10)
+            time.sleep(0.025)
             later = self._examiner.standby(position)
 
         def bounded(before: Lag, after: Lag) -> Lag:

@@ -11,7 +11,13 @@ _AS_GOOD_AS_NEVER = 3600.0
 
 
 def successors(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
-    if (primary := cluster.primary) is None or primary.followers is None:
+    if (primary := cluster.primary) is None:
+        return
+    if cluster.absent and not cluster.standbys:
+        message = "No standby in the URL answers, so the application has none to move to."
+        yield Finding(Level.CRITICAL, Code.NO_STANDBY, message, "Bring one back.")
+        return
+    if primary.followers is None:
         return
     if not primary.followers and not cluster.standbys:
         yield Finding(

@@ -105,7 +105,7 @@ class MySQL:
 
     def ledger(self) -> Ledger:
         if (database := self._read("SELECT DATABASE() AS name")[0]["name"]) is None:
-            return Ledger(obstacle="the URL names no database", remedy="Add the database to the URL.")
+            return Ledger(is_installed=True, obstacle="the URL names no database", remedy="Add one to it.")
         grants, missing = [], []
         for name, column in _A_COLUMN.items():
             table = f"ridethrough_{name}"
