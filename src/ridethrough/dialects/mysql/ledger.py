@@ -164,7 +164,7 @@ class LedgerTables(KeyTables):
             "SELECT @ridethrough_slots, @ridethrough_keys + ROW_COUNT()",
             answers=True,
         )
-        return [counted, _END]
+        return [counted, END]
 
     def remove(self) -> list[Command]:
         # The table that shows that all is there goes first.
