@@ -90,6 +90,12 @@ def async_cluster(system):
         yield cluster
 
 
+@pytest.fixture(autouse=True)
+def the_patrol_never_fails(caplog):
+    yield
+    assert not [record for record in caplog.get_records("call") if "patrol failed" in record.getMessage()]
+
+
 @pytest.fixture
 def events():
     return []

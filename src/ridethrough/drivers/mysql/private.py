@@ -121,6 +121,10 @@ class Mysqlclient(PyMySQL):
     no_more_results = -1
     reading_methods = ("next_result", "store_result")
 
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection)
+        self._socket = int(connection.fileno())  # every method refuses while another thread is in one
+
     def take_result(self) -> Fetched | None:
         result = self._own.store_result(self.connection)
         return Fetched(result.describe(), result.fetch_row(0)) if result else None
@@ -144,7 +148,7 @@ class Mysqlclient(PyMySQL):
         self.connection.set_server_option(int(not allowed))
 
     def socket(self) -> int | None:
-        return int(self.connection.fileno()) if self.connection.open else None
+        return self._socket if self.connection.open else None
 
     def close(self) -> None:
         self._own.close(self.connection)
