@@ -15,10 +15,11 @@ check: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/frameworks.py $(ARGS)
 	$(BIN)/python benchmarks/bulk.py $(ARGS)
+	$(BIN)/python benchmarks/peers.py $(ARGS)
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
 
 compatibility: .venv/.dev

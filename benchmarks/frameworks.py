@@ -1,18 +1,14 @@
 """ORM calls a second, protected and not, with no faults. Arguments filter the rows."""
 
 import asyncio
-import random
-import sys
 
 import sqlalchemy as sa
 from django.db import connections, models, transaction
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
-from support import SETTINGS, distant, django_connection, race, repeat, repeat_async, report
-from throughput import TABLES
+from support import django_connection, places, race, repeat, repeat_async, report_if_wanted, some_id
 
 import ridethrough.django
-from ridethrough.lab import Cluster
 from ridethrough.sqlalchemy import protect, transactional
 
 
@@ -44,10 +40,6 @@ class DjangoStock(models.Model):
 
     class Meta:
         app_label, db_table = "shop", "stock"
-
-
-def some_id():
-    return random.randrange(1, 100_000)
 
 
 def add_one(session):
@@ -89,7 +81,7 @@ def with_sqlalchemy(url, driver, is_async):
 
     def measure(name):
         create = create_async_engine if is_async else sa.create_engine
-        address = url.replace("postgresql", f"postgresql+{driver}", 1)
+        address = url.replace("://", f"+{driver}://")
         options = {"isolation_level": "AUTOCOMMIT"} if "autocommit" in name else {}
         engines = {
             "ours": protect(create(address, **options)),
@@ -114,10 +106,22 @@ def with_django(url):
     aliases = {
         "ours": django_connection(url).alias,
         "unprotected": django_connection(url, "django.db.backends").alias,
+        "with health checks": django_connection(
+            url, "django.db.backends", CONN_HEALTH_CHECKS=True, CONN_MAX_AGE=None
+        ).alias,
     }
 
     def create(alias):
         return lambda: DjangoOrder.objects.using(alias).create(item="tea")
+
+    def as_request(call, alias):
+        connection = connections[alias]
+
+        def request():
+            connection.health_check_done = False  # as the start of a request leaves it
+            call()
+
+        return request
 
     def decorated(alias):
         decorate = ridethrough.django.transactional if alias.startswith("ridethrough") else transaction.atomic
@@ -135,29 +139,25 @@ def with_django(url):
         "connect, transaction, close": lambda alias: lambda: (decorated(alias)(), connections[alias].close()),
     }
     return {
-        name: lambda work=work: race({key: repeat(work(alias)) for key, alias in aliases.items()})
+        name: lambda work=work: race(
+            {key: repeat(as_request(work(alias), alias)) for key, alias in aliases.items()}
+        )
         for name, work in works.items()
     }
 
 
-def main():
-    with Cluster(standbys=0, settings=SETTINGS) as cluster, distant(cluster, 0.001) as far:
-        cluster.primary.query(TABLES)
-        for place, url in (("loopback", cluster.url), ("1 ms", far)):
-            interfaces = {
-                "psycopg": with_sqlalchemy(url, "psycopg", False),
-                "psycopg2": with_sqlalchemy(url, "psycopg2", False),
-                "async psycopg": with_sqlalchemy(url, "psycopg", True),
-                "asyncpg": with_sqlalchemy(url, "asyncpg", True),
-                "Django": with_django(url),
-            }
-            for interface, rows in interfaces.items():
-                for name, measure in rows.items():
-                    title = f"{place}, {interface}, {name}"
-                    if all(word in title for word in sys.argv[1:]):
-                        report(title, measure())
-        connections.close_all()
-
+DRIVERS = {
+    "PostgreSQL": [("psycopg", False), ("psycopg2", False), ("psycopg", True), ("asyncpg", True)],
+    "MySQL": [("pymysql", False), ("mysqldb", False), ("aiomysql", True)],
+}
 
 if __name__ == "__main__":
-    main()
+    for system, place, url in places():
+        interfaces = {
+            f"{driver}{' async' * is_async}": with_sqlalchemy(url, driver, is_async)
+            for driver, is_async in DRIVERS[system]
+        }
+        for interface, rows in (interfaces | {"Django": with_django(url)}).items():
+            for name, measure in rows.items():
+                report_if_wanted(f"{place}, {interface}, {name}", measure)
+        connections.close_all()

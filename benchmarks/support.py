@@ -1,9 +1,12 @@
 """What the benchmarks share: a distant server, and rounds that alternate between contenders."""
 
+import asyncio
 import gc
 import multiprocessing
 import os
+import random
 import statistics
+import sys
 import time
 from contextlib import contextmanager
 
@@ -12,7 +15,7 @@ from django.conf import settings
 from django.db import connections
 from psycopg.conninfo import conninfo_to_dict
 
-from ridethrough.lab import Relay
+from ridethrough.lab import Cluster, MySQLCluster, Relay
 
 settings.configure(DATABASES={"default": {}}, USE_TZ=True)
 django.setup()
@@ -21,8 +24,44 @@ SETTINGS = {"fsync": os.environ.get("FSYNC", "off")}
 """Off shows the client's cost at its worst. FSYNC=on is how servers are run."""
 
 
-def _serve(target, latency, pipe):
-    with Relay(target) as relay:
+_NUMBERS = "WITH RECURSIVE n (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < {}) SELECT {} FROM n"
+_WIDE = ", ".join(f"a{n} int, b{n} text, c{n} double precision" for n in range(20))
+TABLES = f"""
+CREATE TABLE orders (id serial PRIMARY KEY, item {{text}});
+CREATE TABLE stock (id int PRIMARY KEY, name text, price decimal(12, 2));
+INSERT INTO stock {_NUMBERS.format(100_000, "id, CONCAT('item number ', id), id * 0.01")};
+CREATE TABLE wide ({_WIDE});
+CREATE TABLE history (delta int, account int, made timestamp)
+""" + "".join(
+    f"; CREATE TABLE {table} (id int PRIMARY KEY, balance bigint);"
+    f"INSERT INTO {table} {_NUMBERS.format(rows, 'id, 0')}"
+    for table, rows in (("accounts", 100_000), ("tellers", 10), ("branches", 1))
+)
+
+
+def some_id():
+    return random.randrange(1, 100_000)
+
+
+def places(systems=("PostgreSQL", "MySQL")):
+    """Each database, filled, on loopback and then 1 ms away. MySQL is whichever flavor is at hand."""
+    for system in systems:
+        if any(other in sys.argv[1:] for other in {"PostgreSQL", "MySQL"} - {system}):
+            continue
+        if system == "PostgreSQL":
+            cluster, script = Cluster(standbys=0, settings=SETTINGS), TABLES.format(text="text")
+        else:
+            cluster = MySQLCluster(standbys=0, settings={"innodb_buffer_pool_size": 256 << 20})
+            limit = "max_recursive_iterations" if cluster.flavor == "mariadb" else "cte_max_recursion_depth"
+            script = f"SET {limit} = 100000;" + TABLES.format(text="mediumtext")
+        with cluster, distant(cluster, 0.001) as far:
+            cluster.primary.query(script)
+            yield system, f"{system}, loopback", cluster.url
+            yield system, f"{system}, 1 ms", far
+
+
+def _serve(target, protocol, latency, pipe):
+    with Relay(target, protocol=protocol) as relay:
         relay.latency = latency
         pipe.send(relay.port)
         pipe.recv()
@@ -33,7 +72,13 @@ def distant(cluster, latency):
     """A URL for the primary that is `latency` seconds further away. The relay has its own process."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(
-        target=_serve, args=(cluster.primary.port, latency, theirs)
+        target=_serve,
+        args=(
+            cluster.primary.port,
+            "postgresql" if isinstance(cluster, Cluster) else "mysql",
+            latency,
+            theirs,
+        ),
     )
     process.start()
     try:
@@ -64,6 +109,15 @@ def race(contenders, rounds=9, seconds=0.15, warm_ups=12):
     return rates
 
 
+def is_wanted(title):
+    return all(word in title for word in sys.argv[1:])
+
+
+def report_if_wanted(title, measure):
+    if is_wanted(title):
+        report(title, measure())
+
+
 def report(title, rates):
     """The first contender is ours. A ratio is the median of the rounds' own ratios."""
     (_, ours), *peers = rates.items()
@@ -71,7 +125,7 @@ def report(title, rates):
         f"{statistics.median(a / b for a, b in zip(ours, theirs, strict=True)):.2f}x {name}"
         for name, theirs in peers
     ]
-    print(f"{title:<52}{statistics.median(ours):>9,.1f}/s  {', '.join(ratios)}", flush=True)
+    print(f"{title:<72}{statistics.median(ours):>9,.1f}/s  {', '.join(ratios)}", flush=True)
 
 
 def repeat(call):
@@ -82,18 +136,22 @@ def repeat(call):
     return work
 
 
-def repeat_async(runner, call):
-    async def work(times):
+def repeat_async(runner, call, callers=1):
+    async def one_caller(times):
         for _ in range(times):
             await call()
+
+    async def work(times):
+        await asyncio.gather(*(one_caller(max(1, times // callers)) for _ in range(callers)))
 
     return lambda times: runner.run(work(times))
 
 
-def django_connection(url, engine="ridethrough.django"):
+def django_connection(url, engine="ridethrough.django", **more):
     """This thread's connection, for an alias that is made on first use."""
-    if (alias := f"{engine} {url}") not in connections.settings:
-        server = {key.upper(): value for key, value in conninfo_to_dict(url).items() if key != "dbname"}
-        database = server | {"NAME": "postgres", "ENGINE": f"{engine}.postgresql"}
+    if (alias := f"{engine} {url} {more}") not in connections.settings:
+        scheme, rest = url.replace("mariadb:", "mysql:").split("://")
+        database = {key.upper(): value for key, value in conninfo_to_dict(f"postgresql://{rest}").items()}
+        database |= {"NAME": database.pop("DBNAME"), "ENGINE": f"{engine}.{scheme}", **more}
         connections.settings[alias] = connections.configure_settings({"default": database})["default"]
     return connections[alias]

@@ -2,117 +2,167 @@
 
 import asyncio
 import random
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from urllib.parse import urlsplit
 
+import aiomysql
+import MySQLdb
 import psycopg
+import pymysql
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
-from support import SETTINGS, distant, race, repeat, repeat_async, report
+from support import places, race, repeat, repeat_async, report_if_wanted, some_id
 
 from ridethrough import AsyncDatabase, Database
-from ridethrough.lab import Cluster
 
-TABLES = """
-CREATE TABLE orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, item text);
-CREATE TABLE stock AS SELECT n AS id, md5(n::text) AS name, n * 0.01 AS price
-    FROM generate_series(1, 100000) n;
-ALTER TABLE stock ADD PRIMARY KEY (id);
-"""
-INSERT = ("INSERT INTO orders (item) VALUES (%s) RETURNING id", lambda: ("tea",))
-READ = ("SELECT * FROM stock WHERE id = %s", lambda: (random.randrange(1, 100_000),))
-UPDATE = ("UPDATE stock SET price = price + 1 WHERE id = %s RETURNING id", READ[1])
+INSERT = ("INSERT INTO orders (item) VALUES (%s)", lambda: ("tea",))
+READ = ("SELECT * FROM stock WHERE id = %s", lambda: (some_id(),))
+UPDATE = ("UPDATE stock SET price = price + 1 WHERE id = %s", READ[1])
+WIDE = (f"INSERT INTO wide VALUES ({', '.join(['%s'] * 60)})", lambda: [7, "seven", 7.5] * 20)
 
-# A name, the statements, and whether they form a transaction.
+
+def change(rows):
+    return lambda: (random.randint(-5000, 5000), random.randint(1, rows))
+
+
+TPC_B = [
+    ("UPDATE accounts SET balance = balance + %s WHERE id = %s", change(100_000)),
+    ("SELECT balance FROM accounts WHERE id = %s", READ[1]),
+    ("UPDATE tellers SET balance = balance + %s WHERE id = %s", change(10)),
+    ("UPDATE branches SET balance = balance + %s WHERE id = %s", change(1)),
+    ("INSERT INTO history VALUES (%s, %s, CURRENT_TIMESTAMP)", change(100_000)),
+]
+
+# A name, the statements, and how they are run.
 WORK = [
-    ("one-write transaction", [INSERT], True),
-    ("five-statement transaction", [READ, UPDATE, READ, INSERT, INSERT], True),
-    ("100 kB write", [(INSERT[0], lambda: ("x" * 100_000,))], True),
-    ("autocommit write", [INSERT], False),
-    ("one-row read", [READ], False),
-    ("100,000-row read", [("SELECT * FROM stock", tuple)], False),
+    ("one-write transaction", [INSERT], "execute"),
+    ("five-write checkout, queued", [INSERT, UPDATE, INSERT, INSERT, INSERT], "queue"),
+    ("TPC-B", TPC_B, "execute"),
+    ("60-column write", [WIDE], "execute"),
+    ("100 kB write", [(INSERT[0], lambda: ("x" * 100_000,))], "execute"),
+    ("autocommit write", [INSERT], "autocommit"),
+    ("one-row read", [READ], "autocommit"),
+    ("100,000-row read", [("SELECT * FROM stock", lambda: None)], "autocommit"),
 ]
 
 
-def blocking(url, statements, atomic, callers=1):
+def calls_of(target, statements, how):
+    write = target.queue if how == "queue" else target.execute
+    return ((target.fetch_all if sql[0] == "S" else write)(sql, params()) for sql, params in statements)
+
+
+def bare_connect(url, driver, autocommit):
+    if driver.startswith("psycopg"):
+        connect = psycopg.AsyncConnection.connect if "async" in driver else psycopg.connect
+        return connect(url, autocommit=autocommit)
+    parts = urlsplit(url)
+    module = {"pymysql": pymysql, "mysqldb": MySQLdb, "aiomysql": aiomysql}[driver]
+    login = {
+        "user": parts.username,
+        "password": parts.password,
+        "db" if module is aiomysql else "database": "lab",
+    }
+    return module.connect(host=parts.hostname, port=parts.port, autocommit=autocommit, **login)
+
+
+def pool_options(kind, how):
+    return {
+        "kwargs": {"autocommit": how == "autocommit"},
+        "check": kind.check_connection,
+        "min_size": 10,
+        "open": False,
+    }
+
+
+def blocking(url, driver, statements, how, callers=1):
     def ours(tx):
-        return [tx.fetch_all(sql, params()) for sql, params in statements]
+        return list(calls_of(tx, statements, how))
 
     def theirs(connection):
+        cursor = connection.cursor()
         for sql, params in statements:
-            connection.execute(sql, params()).fetchall()
-        if atomic:
+            cursor.execute(sql, params())
+            if sql[0] == "S":
+                cursor.fetchall()
+        if how != "autocommit":
             connection.commit()
 
     def pooled():
         with pool.connection() as connection:
             theirs(connection)
 
-    options = {"kwargs": {"autocommit": not atomic}, "check": ConnectionPool.check_connection, "min_size": 10}
-    with (
-        Database(url) as db,
-        psycopg.connect(url, autocommit=not atomic) as bare,
-        ConnectionPool(url, **options) as pool,
-        ThreadPoolExecutor(callers) as threads,
-    ):
-        call = (lambda: db.run(ours)) if atomic else (lambda: ours(db))
-        if callers > 1:
-            calls = {"ours": call, "checked pool": pooled}
-            work = {
-                name: lambda n, each=each: list(threads.map(lambda _: each(), range(n)))
-                for name, each in calls.items()
-            }
-            return race(work, seconds=0.5)
-        return race(
-            {"ours": repeat(call), "bare": repeat(lambda: theirs(bare)), "checked pool": repeat(pooled)}
-        )
+    with ExitStack() as stack:
+        db = stack.enter_context(Database(url.replace("://", f"+{driver}://")))
+        calls = {"ours": partial(ours, db) if how == "autocommit" else db.transactional(ours)}
+        if callers == 1:
+            calls["bare"] = partial(
+                theirs, stack.enter_context(closing(bare_connect(url, driver, how == "autocommit")))
+            )
+        if driver == "psycopg":
+            pool = stack.enter_context(ConnectionPool(url, **pool_options(ConnectionPool, how)))
+            calls["checked pool"] = pooled
+        if callers == 1:
+            return race({name: repeat(call) for name, call in calls.items()})
+        threads = stack.enter_context(ThreadPoolExecutor(callers))
+
+        def together(call):
+            return lambda times: list(threads.map(repeat(call), [max(1, times // callers)] * callers))
+
+        return race({name: together(call) for name, call in calls.items()}, seconds=0.5, warm_ups=128)
 
 
-def with_asyncio(url, statements, atomic):
+def with_asyncio(url, driver, statements, how, callers=1):
     async def ours(tx):
-        return [await tx.fetch_all(sql, params()) for sql, params in statements]
+        return [await call for call in calls_of(tx, statements, how)]
 
     async def theirs(connection):
-        for sql, params in statements:
-            await (await connection.execute(sql, params())).fetchall()
-        if atomic:
+        async with connection.cursor() as cursor:
+            for sql, params in statements:
+                await cursor.execute(sql, params())
+                if sql[0] == "S":
+                    await cursor.fetchall()
+        if how != "autocommit":
             await connection.commit()
 
     async def pooled():
         async with pool.connection() as connection:
             await theirs(connection)
 
+    async def connect():
+        return await bare_connect(url, driver, how == "autocommit")
+
+    async def close_all():
+        for each in opened:
+            await (each.ensure_closed if hasattr(each, "ensure_closed") else each.close)()
+
     with asyncio.Runner() as runner:
-        db = AsyncDatabase(url)
-        bare = runner.run(psycopg.AsyncConnection.connect(url, autocommit=not atomic))
-        check = AsyncConnectionPool.check_connection
-        pool = AsyncConnectionPool(url, kwargs={"autocommit": not atomic}, check=check, open=False)
-        runner.run(pool.open())
-        calls = {
-            "ours": (lambda: db.run(ours)) if atomic else (lambda: ours(db)),
-            "bare": lambda: theirs(bare),
-            "checked pool": pooled,
-        }
-        rates = race({name: repeat_async(runner, call) for name, call in calls.items()})
-        for each in (db, bare, pool):
-            runner.run(each.close())
+        opened = [db := AsyncDatabase(url)]
+        calls = {"ours": partial(ours, db) if how == "autocommit" else db.transactional(ours)}
+        if callers == 1:
+            opened.append(runner.run(connect()))
+            calls["bare"] = partial(theirs, opened[-1])
+        if driver == "psycopg async":
+            opened.append(pool := AsyncConnectionPool(url, **pool_options(AsyncConnectionPool, how)))
+            runner.run(pool.open())
+            calls["checked pool"] = pooled
+        many = {"seconds": 0.5, "warm_ups": 128} if callers > 1 else {}
+        rates = race({name: repeat_async(runner, call, callers) for name, call in calls.items()}, **many)
+        runner.run(close_all())
         return rates
 
 
-def main():
-    interfaces = {
-        "blocking": blocking,
-        "asyncio": with_asyncio,
-        "32 threads": lambda *args: blocking(*args, 32),
-    }
-    with Cluster(standbys=0, settings=SETTINGS) as cluster, distant(cluster, 0.001) as far:
-        cluster.primary.query(TABLES)
-        for place, url in (("loopback", cluster.url), ("1 ms", far)):
-            for interface, run in interfaces.items():
-                for name, statements, atomic in WORK[: 1 if interface == "32 threads" else None]:
-                    title = f"{place}, {interface}, {name}"
-                    if all(word in title for word in sys.argv[1:]):
-                        report(title, run(url, statements, atomic))
-
+DRIVERS = {
+    "PostgreSQL": {"psycopg": blocking, "psycopg async": with_asyncio},
+    "MySQL": {"pymysql": blocking, "mysqldb": blocking, "aiomysql": with_asyncio},
+}
 
 if __name__ == "__main__":
-    main()
+    for system, place, url in places():
+        for driver, run in DRIVERS[system].items():
+            for name, statements, how in WORK:
+                report_if_wanted(f"{place}, {driver}, {name}", partial(run, url, driver, statements, how))
+            if system == "PostgreSQL":
+                for name, statements, how in (WORK[0], WORK[-2]):
+                    title = f"{place}, {driver}, {name}, 32 callers"
+                    report_if_wanted(title, partial(run, url, driver, statements, how, 32))

@@ -5,16 +5,27 @@ import re
 import threading
 
 import pytest
+import sqlalchemy as sa
 from apps import MYSQL_APPS, MYSQL_FRAMEWORKS, NATIVE, matrix
 from support import BRIEF, in_thread, items, of_type
 
-from ridethrough import CommitUnknown, Key, KeyInFlight, KeyReused, Retrying, SetupError, UsageError
+from ridethrough import (
+    CommitUnknown,
+    Key,
+    KeyInFlight,
+    KeyReused,
+    RetryExhausted,
+    Retrying,
+    SetupError,
+    UsageError,
+)
 from ridethrough.lab import wait_until
 from ridethrough.lab.mysql.node import connect
 
 everywhere = matrix([], MYSQL_APPS)
 natively = matrix([], NATIVE)
 in_frameworks = matrix([], MYSQL_FRAMEWORKS)
+in_sqlalchemy = matrix([], [name for name in MYSQL_FRAMEWORKS if "sqlalchemy" in name])
 
 
 def insert(item, table="orders"):
@@ -103,12 +114,17 @@ def test_nothing_after_a_swallowed_deadlock_is_committed_alone(app, direct, othe
         with contextlib.suppress(Exception):
             tx.sql(insert("second"))
 
-    heavier = "INSERT INTO orders (item) VALUES " + ", ".join(["('x')"] * 50)  # so that it is not the victim
-    for sql in ("START TRANSACTION", heavier, "UPDATE accounts SET balance = 5 WHERE id = 2"):
-        other.execute(sql)
+    outweigh(other)
     app.transactional(body)
     assert items(direct) == ["first", "second"] and direct.value("SELECT sum(balance) FROM accounts") == 201
     assert "Deadlock" in str(of_type(events, Retrying)[0].error)
+
+
+def outweigh(other):
+    """Lock the second account, in a transaction too heavy to be a deadlock's victim."""
+    heavy = "INSERT INTO orders (item) VALUES " + ", ".join(["('x')"] * 50)
+    for sql in ("START TRANSACTION", heavy, "UPDATE accounts SET balance = 5 WHERE id = 2"):
+        other.execute(sql)
 
 
 def waits(direct):
@@ -376,7 +392,7 @@ def test_settings_and_the_last_id_outlive_a_replaced_connection(app, direct, rel
     assert fault.times_fired == 1
 
 
-@matrix([], [name for name in MYSQL_FRAMEWORKS if "sqlalchemy" in name])
+@in_sqlalchemy
 def test_a_connection_lost_while_its_mode_is_set(app, direct, relay):
     app.transaction(lambda tx: tx.sql(insert("before")))
     fault = relay.drop_request(re.compile("(?i)^set autocommit ?= ?1"))
@@ -406,3 +422,127 @@ def test_round_trips(app, relay, front_end):
         assert trips(app.transactional, lambda tx: tx.sql(insert("tea"))) == 2
     if not front_end.startswith(("sqlalchemy", "django-per-r")):  # these spend some on their own modes
         assert (trips(app.autocommit, insert("tea")), trips(app.autocommit, "SELECT * FROM orders")) == (2, 1)
+
+
+@everywhere
+def test_a_procedure_that_rolls_back_and_then_fails_is_noticed_even_if_that_is_caught(app, direct):
+    direct.query("CREATE PROCEDURE refuse() BEGIN ROLLBACK; SIGNAL SQLSTATE '45000'; END")
+
+    def body(tx):
+        tx.sql(insert("debit"))
+        with contextlib.suppress(app.error):
+            tx.sql("CALL refuse()")
+        tx.sql(insert("credit"))
+
+    with pytest.raises(UsageError, match="procedure rolled back"):
+        app.transactional(body)
+    assert items(direct) == []
+
+
+@matrix([], ["blocking", "django-persistent"])
+def test_a_chunk_or_key_that_a_procedure_half_committed_is_neither_skipped_nor_repeated(app, direct):
+    direct.query(f"CREATE PROCEDURE save() BEGIN {insert('half')}; COMMIT; END")
+
+    def work(tx, chunk) -> None:
+        tx.sql("CALL save()")
+        raise KeyError
+
+    for call in (lambda: app.run_batch(work, [1, 2], 1, key="import"), lambda: app.keyed("one", work, 1)):
+        with pytest.raises(KeyError):
+            call()
+        with pytest.raises((UsageError, KeyInFlight), match="procedure committed"):
+            call()
+    assert items(direct) == ["half", "half"]
+
+
+@natively
+def test_a_function_that_has_just_been_created_is_known_to_write(app, direct, relay):
+    with pytest.raises(app.error, match="does not exist"):
+        app.autocommit("SELECT charge()")
+    for name in ("charge", "refund"):
+        app.autocommit("SELECT 1 AS refund")
+        direct.query(f"CREATE FUNCTION {name}() RETURNS int RETURN place('{name}')")
+        fault = relay.drop_reply_to(f"SELECT {name}")
+        app.autocommit(f"SELECT {name}()")
+        assert fault.times_fired == 1
+    assert items(direct) == ["charge", "refund"]
+
+
+@matrix([], ["blocking"])
+def test_a_primary_is_refused_after_its_successor_took_the_same_timeline(system, open_app):
+    with system.new_cluster(standbys=2, synchronous=False) as cluster:
+        cluster.primary.query(system.tables)
+        app, (_, second, third) = open_app(cluster.url, policy=BRIEF), cluster.nodes
+        app.autocommit(insert("first"))
+        cluster.wait_for_standbys()
+        third.follow(None)
+        cluster.primary.kill()
+        for node in (second, third):
+            node.promote()
+            app.autocommit(insert(node.name))
+            node.kill()
+        second.start()
+        with pytest.raises(RetryExhausted, match="former primary"):
+            app.autocommit(insert("no"))
+        assert items(second) == ["first", second.name]
+
+
+@in_sqlalchemy
+def test_a_deadlock_among_streamed_rows_is_never_reported_as_committed(app, direct, other):
+    attempts = []
+
+    def body(session):
+        attempts.append(session.execute(sa.text(insert("first"))))
+        session.execute(sa.text("UPDATE accounts SET balance = 0 WHERE id = 1"))
+        if len(attempts) == 1:
+            in_thread(other.execute, "UPDATE accounts SET balance = 5 WHERE id = 1; ROLLBACK")
+            wait_until(lambda: waits(direct))
+        locking = sa.text("SELECT * FROM accounts ORDER BY id FOR UPDATE")
+        with contextlib.suppress(app.error):
+            session.execute(locking, execution_options={"stream_results": True}).first()
+        session.execute(sa.text(insert("second")))
+
+    outweigh(other)
+    app.with_session(body)
+    assert (len(attempts), items(direct)) == (2, ["first", "second"])
+
+
+@matrix([], ["sqlalchemy-pymysql", "sqlalchemy-mysqlclient"])
+@pytest.mark.parametrize("raw", ["CALL save()", "INSERT INTO log VALUES ('tea')"])
+def test_what_a_raw_cursor_saved_is_not_run_again(app, direct, relay, raw):
+    direct.query("CREATE TABLE log (item text) ENGINE = MyISAM")
+    direct.query(f"CREATE PROCEDURE save() BEGIN {insert('tea')}; COMMIT; END")
+
+    def body(session):
+        session.connection().connection.cursor().execute(raw)
+        session.execute(sa.text("SELECT 'dropped'"))
+
+    fault = relay.drop_request("SELECT 'dropped'")
+    with pytest.raises(app.error):
+        app.with_session(body)
+    assert (fault.times_fired, len(items(direct) + direct.query("SELECT * FROM log"))) == (1, 1)
+
+
+@matrix([], ["sqlalchemy-pymysql", "sqlalchemy-aiomysql", "django-persistent"])
+def test_what_works_unprotected_still_does(app, direct, database):
+    def locked(tx):
+        tx.sql("LOCK TABLES orders WRITE")
+        tx.sql(insert("tea"))
+        assert direct.query(f"SHOW OPEN TABLES FROM {database} WHERE In_use")
+
+    def counted(tx):
+        tx.sql("SET sql_log_bin = 1")  # only outside a transaction
+        tx.sql("UPDATE accounts SET balance = 7")
+        return tx.sql("SELECT ROW_COUNT()")
+
+    app.transaction(locked)
+    app.transaction(lambda tx: tx.sql(insert("cake")))
+    app.transaction(lambda tx: tx.sql("UNLOCK TABLES"))
+    assert app.transaction(counted) == [(2,)] and items(direct) == ["tea", "cake"]
+    with pytest.raises(app.error, match="empty"):
+        app.transaction(lambda tx: tx.sql(";"))
+    if hasattr(app, "connection"):
+        direct.query("CREATE PROCEDURE two() BEGIN SELECT 1; SELECT 2; END")
+        with app.connection.cursor() as cursor:
+            cursor.callproc("two")
+            assert (cursor.fetchall(), cursor.nextset(), cursor.fetchall()) == (((1,),), 1, ((2,),))

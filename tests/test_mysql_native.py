@@ -105,6 +105,9 @@ def test_the_drivers_connection_is_inside_the_transaction(db, direct, relay):
     fault = relay.drop_reply_to("COMMIT")
     db.run(body, lambda connection, cursor: cursor.execute("COMMIT"))
     assert (fault.times_fired, items(direct)) == (1, ["tea"])
+    with pytest.raises(KeyError):
+        db.run(lambda tx: (body(tx, lambda connection, cursor: connection.begin()), {}[0]))
+    assert items(direct) == ["tea"]
     db.run(body, lambda connection, cursor: None)
     with pytest.raises(UsageError, match="back to the pool"):
         kept[-1].cursor().execute(INSERT, ("no",))
@@ -184,6 +187,29 @@ def test_hopeless_logins_fail_at_once(open_db, url, server, database):
         assert raised.value.args[0] == code and "hunter2" not in str(raised.value)
     with pytest.raises(pymysql.OperationalError, match="SSL is required"):
         open_db(url + "?ssl_mode=REQUIRED").execute("SELECT 1")  # the relay offers none
+
+
+def test_a_password_that_is_not_ascii_and_unusual_modes(open_db, server, url, database, system_name):
+    server.primary.query(
+        f"CREATE USER {database} IDENTIFIED BY 's\u20ac\xe9'; GRANT ALL ON {database}.* TO {database}"
+    )
+    url = url.replace(f"root:{server.password}", f"{database}:s\u20ac\xe9")
+    for modes in ("", "ANSI,NO_BACKSLASH_ESCAPES", *["ORACLE"] * (system_name == "mariadb")):
+        db = open_db(f"{url}?sql_mode={modes}")
+        assert (
+            db.run(lambda tx: tx.execute(INSERT, ("tea",)).rowcount, key=modes or "none", fingerprint=1) == 1
+        )
+
+
+def test_an_upsert_returns_the_row_that_it_wrote(db, direct):
+    direct.query(
+        """CREATE TABLE stock (id int AUTO_INCREMENT PRIMARY KEY, sku char(9) UNIQUE, n int);
+        INSERT INTO stock VALUES (1, 'a', 0), (2, 'xb', 0);
+        CREATE TRIGGER prefix BEFORE INSERT ON stock FOR EACH ROW SET NEW.sku = CONCAT('x', NEW.sku)"""
+    )
+    rows = [("a", 7), ("b", 0), (None, 9)]
+    answers = db.upsert_many("stock", ["sku", "n"], rows, conflict="sku", returning=["sku", "n"])
+    assert answers == [("xa", 7), ("xb", 0), (None, 9)]
 
 
 def test_tls(open_db, system, tmp_path):

@@ -181,6 +181,9 @@ def test_bulk_and_streams(open_db, url, path):
         db.insert_many("orders", ["item"], [(f"x{n % 900}",) for n in range(1000)])
     assert [item for (item,) in db.stream("SELECT item FROM orders ORDER BY id")] == items(path)
     assert len(items(path)) == 2501
+    rows = iter(db.stream("SELECT id FROM orders"))
+    assert db.execute("DELETE FROM orders WHERE id = ?", next(rows)).rowcount == 1
+    assert len(list(rows)) == 2500
 
 
 def test_the_drivers_connection_cannot_commit(open_db, url, path):

@@ -60,6 +60,7 @@ class Fault(enum.Enum):
     LOCK_TIMEOUT = enum.auto()
     UNDONE = enum.auto()
     """A procedure rolled back the work that came before it."""
+    UNKNOWN_NAME = enum.auto()
     STALE_PLAN = enum.auto()
     READ_ONLY = enum.auto()
     CROWDED = enum.auto()
@@ -89,6 +90,8 @@ class Server:
     """The timeline is what it would be if this server was promoted, and not just left writable."""
     is_unrecorded: bool = field(default=False, compare=False)
     """The ledger has yet to be told of that timeline."""
+    node: str = field(default="", compare=False)
+    """The same across its restarts, where that can be told."""
     hindrance: str = field(default="", compare=False)
     """Why it is not a primary, where that is not plain."""
 
@@ -148,6 +151,8 @@ class Dialect(Protocol):
     """OpenTelemetry's name for the database."""
     RETRIES: bool
     """False: every policy is ignored, and each error reaches the caller."""
+    STREAMS: bool
+    """False: an open cursor would block writers, so a stream is read whole."""
     LEDGER_FORMAT: int
     """0 for none. Any other is a promise to be a `LedgerDialect`."""
 
@@ -200,6 +205,9 @@ class Dialect(Protocol):
         self, place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None
     ) -> Command:
         """Answers whether the batch moved, and its position, digest and whether it had finished before."""
+
+    def after_chunk(self, place: tuple[str, str]) -> Commands:
+        """Where something can commit half a chunk, `advance` answers "half" until this has committed too."""
 
 
 class LedgerDialect(Dialect, Protocol):

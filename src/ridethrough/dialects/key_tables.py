@@ -6,7 +6,7 @@ sender learns that it won. Every value is hex or a number, so no user's text is 
 
 import os
 
-from ridethrough.dialects.base import Command
+from ridethrough.dialects.base import Command, Commands
 from ridethrough.dialects.plain import PlainDialect
 
 OUR_TABLES = {f"ridethrough_{name}" for name in ("ledger", "slot", "request", "batch")}
@@ -93,11 +93,20 @@ class KeyTables(PlainDialect):
             f"NULL, x'') {self.KEEP_EXISTING}",
             "" if start else begin_again,
             f"UPDATE {table} SET done = {end}, digest = x'{after}', expires = {expires}, turn = {turn} "
-            f"WHERE {row} AND done = {start} AND digest = x'{before}' AND expires IS NULL",
-            f"SELECT CASE WHEN turn = {turn} THEN 't' ELSE 'f' END, done, LOWER(HEX(digest)), "
+            f"WHERE {row} AND done = {start} AND digest = x'{before}' AND expires IS NULL "
+            "AND LENGTH(turn) = 0",
+            f"SELECT CASE WHEN turn = {turn} THEN 't' WHEN LENGTH(turn) = 0 THEN 'f' ELSE 'half' END, "
+            "done, LOWER(HEX(digest)), "
             f"CASE WHEN expires IS NULL THEN 'f' ELSE 't' END FROM {table} WHERE {row} {self.LATEST}",
             answers=True,
         )
+
+    def after_chunk(self, place: tuple[str, str]) -> Commands:
+        return [
+            command(
+                "after_chunk", f"UPDATE {self.table('batch')} SET turn = x'' WHERE {_row(self.OWNER, place)}"
+            )
+        ]
 
 
 def _turn() -> str:

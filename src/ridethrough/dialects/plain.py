@@ -53,7 +53,7 @@ class PlainDialect:
     """
 
     SYSTEM = "other_sql"
-    RETRIES = True
+    RETRIES = STREAMS = True
     LEDGER_FORMAT = 0
 
     COMMIT = Command("commit", b"COMMIT")
@@ -154,6 +154,9 @@ class PlainDialect:
         self, place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None
     ) -> Command:
         self._refuse_key()
+
+    def after_chunk(self, place: tuple[str, str]) -> Commands:
+        return ()
 
     def _refuse_key(self) -> NoReturn:
         raise UsageError(

@@ -20,7 +20,7 @@ _SESSION_STATE = re.compile(
 
 class SQLite(KeyTables):
     SYSTEM = "sqlite"
-    RETRIES = False
+    RETRIES = STREAMS = False
     MOST_PARAMETERS = 30_000
 
     NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"

@@ -94,7 +94,10 @@ class Guarded(utils.CursorWrapper):  # type: ignore[misc]
         if kparams is not None or not self._is_guarded:
             return super().callproc(procname, params, kparams)
         self._through_guest(
-            self.db.callproc_sql.format(procname), None, lambda: self.cursor.callproc(procname, params), False
+            self.db.callproc_sql.format(procname),
+            None,
+            lambda: self.cursor.callproc(procname, *[params] * (params is not None)),
+            False,
         )
         return params
 

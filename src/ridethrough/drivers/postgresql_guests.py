@@ -33,7 +33,8 @@ class GuestLinkBase:
     """Splits an exchange around a `DriverCall`. A subclass sends the commands on either side of it."""
 
     hears_all = wrote_unseen = False
-    undoes_settings = True
+    undoes_settings, bars_ledger = True, False
+    catalogue: Any = None
     connection: Any
     _tether: Tether
 

@@ -86,16 +86,23 @@ class Batch:
             after.update(b"".join(self._encoded[:count]))
             move = (self.done, self._hash.hexdigest(), self.done + count, after.hexdigest())
             is_last = count == len(self._ahead)
-            _, (moved, done, stored, finished) = await ask(
+            transaction, (moved, done, stored, finished) = await ask(
                 lambda transaction: transaction.dialect.advance(
                     key.place, move, key.seconds if is_last else None
                 )
             )
+            if moved == "half":
+                raise UsageError(
+                    f"A procedure committed in the middle of the chunk before item {int(done or 0):,}, which "
+                    "has not finished. See what it saved, and run the rest under a new key."
+                )
             if moved != "t":
                 self._elsewhere = (int(done or 0), str(stored), finished == "t")
                 return
         if self.chunk:
             await body()
+        if key and transaction.is_open:
+            transaction.pending += transaction.dialect.after_chunk(key.place)
 
     async def _next_chunk(self, run_chunk: RunChunk, dialect: Dialect) -> bool:
         self.chunk = self._ahead[: self._size]

@@ -87,6 +87,11 @@ class Claim:
             return self._codec.decode(bytes.fromhex(stored or ""))
         if state == "mismatch":
             raise KeyReused("This key was used for another function or other arguments. Use a new key.")
+        if state != "new" and self._waits:
+            raise KeyInFlight(
+                "This key belongs to a call with no result: one that this call is inside of, or one whose "
+                "procedure committed part of its work. If that failed, see what it saved and use a new key."
+            )
         if state != "new":
             raise KeyInFlight("A call with this key is still running. Try again shortly.")
         transaction.open_claims += 1

@@ -107,7 +107,10 @@ class Topology:
             (self.retire_connections if server else self.doubt)(sighting.asked_at)
 
     def is_former(self, server: Server) -> bool:
-        return server.timeline is not None and server.timeline < self.timelines.get(server.cluster, 0)
+        newest = self.timelines.get(server.cluster, 0)
+        if server.node:
+            newest = max(newest, self.timelines.get(_own_key(server), 0))
+        return server.timeline is not None and server.timeline < newest
 
     def suits(self, server: Server) -> bool:
         if self.is_former(server):
@@ -175,7 +178,7 @@ class Topology:
         newest = self.timelines.get(server.cluster, 0)
         if timeline > newest and not server.presumed:
             newest = self.timelines[server.cluster] = timeline
-        if timeline < newest and self._refused.get(endpoint) != server:
+        if self.is_former(server) and self._refused.get(endpoint) != server:
             self._refused[endpoint] = server
             self.events.append(StalePrimaryRefused(str(endpoint), timeline, newest))
         if self.last_route and self.is_former(self.last_route.server):
@@ -264,6 +267,10 @@ class Topology:
             self.recovered_at = now
         if last and route != last:
             self.generation += 1
+        left = last.server if last and self.wanted is Wanted.PRIMARY else None
+        if left and left.timeline and left.node not in ("", route.server.node):
+            # A successor that had missed its last commits can be on the very same timeline.
+            self.timelines[_own_key(left)] = left.timeline + 1
         if route.server.presumed and route.server.timeline and self.wanted is Wanted.PRIMARY:
             self.timelines[route.server.cluster] = route.server.timeline  # it had no rival
         self.route = self.last_route = route
@@ -284,3 +291,7 @@ class Topology:
             return seen.server.hindrance or "a primary"
         role = "a standby" if seen.server.timeline is None else "read-only"
         return f"{role} (to read from it, add target_session_attrs=any to the URL)"
+
+
+def _own_key(server: Server) -> str:
+    return f"{server.cluster} {server.node}"

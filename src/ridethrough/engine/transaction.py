@@ -119,7 +119,7 @@ class Transaction:
         return await self.client.catalogue.effect_of(text.names, self._ask_aside)
 
     async def look_into(self, text: Text) -> Sequence[Command]:
-        """Take in what the catalogue says of a statement. Returns what must follow it, if it succeeds."""
+        """Take in what the catalogue says of a statement. Returns what must follow it, even if it fails."""
         had_written, effect = self.wrote, await self.effect_of(text)
         if effect and (text.writes or Effect.WRITES in effect):
             self.wrote = True
@@ -164,9 +164,10 @@ class Transaction:
         self.before_statement(first.template, text)
         if text.is_script:
             await self.flush()
-        results = (await self.send([*statements, *then])).results[-len(statements) - len(then) :]
-        self.pending += afterwards
-        return results
+        try:
+            return (await self.send([*statements, *then])).results[-len(statements) - len(then) :]
+        finally:
+            self.pending += afterwards
 
     def queue(self, statement: Statement) -> None:
         """Send it with the next round trip, which may be the commit's."""
@@ -275,7 +276,9 @@ class Transaction:
 
     def fail(self, error: Exception) -> NoReturn:
         status = self.line.link.status()
-        if self.canary and self.dialect.fault(error) is Fault.UNDONE:
+        if (fault := self.dialect.fault(error)) is Fault.UNKNOWN_NAME:  # it may be about to be created
+            self.client.catalogue.forget()
+        if fault is Fault.UNDONE:
             self.doom = UsageError(
                 "A procedure rolled back the transaction that called it, and with it the work that came "
                 "before. Have it raise an error instead, or call it on its own."
@@ -295,7 +298,7 @@ class Transaction:
     def interrupted(self) -> None:
         self.doom = UsageError(
             "A statement was cancelled, which rolled its transaction back, and the body went on. "
-            "Let the cancellation through, or limit the statement with SET LOCAL statement_timeout."
+            "Let the cancellation through, or give the statement a timeout on the server."
         )
 
     def note_ledger_error(self, error: Exception) -> None:

@@ -63,7 +63,8 @@ async def insert_many(
             answers += more
             if returned and len(answers) != given:
                 transaction.misuse(
-                    "A trigger or rule skipped rows, so what was returned does not match the input."
+                    "What was returned does not match the input: a trigger or rule skipped rows, or "
+                    "their key was not stored as it was given."
                 )
     if returning is None:
         return Result(count)

@@ -30,6 +30,7 @@ from ridethrough.native.statements import (
     Load,
     Request,
     batches,
+    can_stream,
     encode,
     execute,
     link_of,
@@ -107,7 +108,11 @@ class Core:
         async def start(transaction: Transaction) -> tuple[list[Any], AsyncIterator[list[Any]] | None]:
             statement = encode(transaction, request)
             # On a session, an open cursor would take in the statements that its reader runs meanwhile.
-            if statement.text.is_query and not scope.session and not await may_write(transaction, statement):
+            if (
+                can_stream(transaction, statement)
+                and not scope.session
+                and not await may_write(transaction, statement)
+            ):
                 rest = batches(transaction, request, alone=True)
                 try:
                     return await anext(rest), rest
@@ -258,9 +263,10 @@ def lend(transaction: Transaction) -> Any:
             return await transaction.run_foreign(operation)
         afterwards = await transaction.look_into(text)
         transaction.before_statement(b"", text)
-        result = await transaction.run_foreign(operation)
-        transaction.pending += afterwards
-        return result
+        try:
+            return await transaction.run_foreign(operation)
+        finally:
+            transaction.pending += afterwards
 
     require_turn(transaction)
     transaction.lend()

@@ -77,6 +77,10 @@ async def execute(transaction: Transaction, request: Request, load: Load[T]) -> 
     return load(statement, (await transaction.execute(statement))[0], request)
 
 
+def can_stream(transaction: Transaction, statement: NativeStatement) -> bool:
+    return statement.text.is_query and transaction.dialect.STREAMS
+
+
 async def may_write(transaction: Transaction, statement: NativeStatement) -> bool:
     is_known = lone_key(statement) in transaction.client.hidden_writers
     return is_known or Effect.WRITES in await transaction.effect_of(statement.text)
@@ -90,7 +94,7 @@ async def batches(
     A stream that is `alone` hands rows over before its transaction ends, so it must not write.
     """
     statement = encode(transaction, request)
-    if not statement.text.is_query:
+    if not can_stream(transaction, statement):
         yield await execute(transaction, request, load_all)
         return
     dialect, number, key = transaction.dialect, transaction.next_number(), lone_key(statement)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from ridethrough.dialects.base import Ask, Command, Effect
-from ridethrough.dialects.mysql.text import names_in
+from ridethrough.dialects.mysql.text import CALLED, names_in
 
 # A kind, the catalogue's table, its columns for schema, name and definition, and a condition.
 _SOURCES = [
@@ -40,34 +40,35 @@ async def effects(ask: Ask, names: frozenset[str]) -> Mapping[str, Effect]:
     while new:
         found, new = json.loads((await ask(_question(new)))[0] or "[]"), set()
         for kind, name, definition in found:
-            name, inside = name.lower(), names_in(definition or "")
-            if kind == "lasts":
-                own[name] = own.get(name, Effect.NONE) | Effect.LASTS
-            elif kind == "function" or (kind == "view" and not definition):  # hidden, so it may call one
-                own[name] = own.get(name, Effect.NONE) | Effect.WRITES
+            inside = names_in(definition or "")
+            may_write = kind == "function" or (kind == "view" and not definition)  # hidden: it may call one
+            effect = Effect.LASTS if kind == "lasts" else Effect.WRITES if may_write else Effect.NONE
             # Reading a table runs none of its triggers.
             passes_on = Effect.LASTS | Effect.WRITES if kind == "view" else Effect.LASTS
-            leads_to.append((name, {each.lower() for each in inside}, passes_on))
+            for spelled in [name.lower() + CALLED, *[name.lower()] * (kind != "function")]:
+                own[spelled] = own.get(spelled, Effect.NONE) | effect
+                leads_to.append((spelled, {each.lower() for each in inside}, passes_on))
             new |= inside - asked
         asked |= new
     for _ in leads_to:
         before = dict(own)
         for name, inner, passes_on in leads_to:
             for each in inner & own.keys():
-                own[name] = own.get(name, Effect.NONE) | own[each] & passes_on
+                own[name] |= own[each] & passes_on
         if own == before:
             break
     return {name: own[name.lower()] for name in names if name.lower() in own}
 
 
 def _question(names: set[str]) -> Command:
-    spellings = {each for name in names for each in (name, name.lower()) if max(each) <= "\uffff"}
+    bare = {name.removesuffix(CALLED) for name in names if max(name) <= "\uffff"}
+    spellings = bare | {name.lower() for name in bare}
     listed = ", ".join(f"_utf8mb4 x'{name.encode().hex()}'" for name in spellings) or "''"
     parts = [
         f"SELECT '{kind}' AS kind, CONVERT({name} USING utf8mb4) AS name, "
-        f"CONVERT({body} USING utf8mb4) AS body FROM information_schema.{table} "
+        f"CONVERT({body} USING utf8mb4) AS inside FROM information_schema.{table} "
         f"WHERE {schema} IN (DATABASE(), {listed}) AND {name} IN ({listed}) AND {condition}"
         for kind, table, (schema, name, body), condition in _SOURCES
     ]
-    sql = f"SELECT JSON_ARRAYAGG(JSON_ARRAY(kind, name, body)) FROM ({' UNION ALL '.join(parts)}) AS found"
+    sql = f"SELECT JSON_ARRAYAGG(JSON_ARRAY(kind, name, inside)) FROM ({' UNION ALL '.join(parts)}) AS found"
     return Command("effects", sql.encode())

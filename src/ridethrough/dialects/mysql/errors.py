@@ -63,6 +63,9 @@ _FAULTS = {
     1040: Fault.CROWDED,
     1203: Fault.CROWDED,
     HOST_BLOCKED: Fault.CROWDED,  # permanent, and not to be asked again at once
+    NO_SUCH_TABLE: Fault.UNKNOWN_NAME,
+    1305: Fault.UNKNOWN_NAME,
+    1370: Fault.UNKNOWN_NAME,  # or one that this account may not see yet
     1792: Fault.WROTE,
     TOO_LARGE: Fault.TOO_BIG,
     1197: Fault.TOO_BIG,

@@ -46,7 +46,15 @@ async def role(ask: Ask, ledger_table: str) -> Role:
             # One that still follows a source, or may, could be a replica that was left writable.
             follows = status is None or _field(source, "IO_Running") not in ("", "No")
             number = int(timeline or 1) + is_new
-            server = Server(cluster, started, number, True, presumed=is_new and follows, is_unrecorded=is_new)
+            server = Server(
+                cluster,
+                started,
+                number,
+                True,
+                presumed=is_new and follows,
+                is_unrecorded=is_new,
+                node=str(server_id) if identity else "",
+            )
     return Role(server, int(backend or 0), cluster)
 
 

@@ -13,8 +13,15 @@ _NOT_CODE = re.compile(
     | `(?P<name>(?:[^`]|``)*+)`?""",
     re.VERBOSE | re.DOTALL,
 )
-_WORD = re.compile(r"(?<![\w$@])(?!\d+(?:e\d*)?\b|0x[0-9a-f]+\b)[\w$]{1,64}(?![\w$])", re.IGNORECASE)
+_WORD = re.compile(
+    r"(?<![\w$@])(?!\d+(?:e\d*)?\b|0x[0-9a-f]+\b)([\w$]{1,64})(?![\w$])\s*(\(?)", re.IGNORECASE
+)
 _LONGEST_NAME = 64
+_BRACKET = re.compile(r"\s*\(")
+CALLED = "\0"
+"""Ends a name that a bracket follows, as one does a function's."""
+# Looking its names up would be the statement that it asks about.
+_LOOKS_BACK = re.compile(r"\b(found_rows|row_count) ?\(|@@(session\.)?(warning|error)_count")
 # Its body has semicolons, and runs later.
 _PROGRAM = re.compile(
     r"(^|;) ?(create|alter) (or replace )?(definer ?=[^;]*? )?(aggregate )?"
@@ -60,17 +67,19 @@ class Course(NamedTuple):
     """Whether a transaction is open afterwards, where the text decides that."""
     locks_tables: bool | None = None
     only_sets: bool = False
-    """It opens no transaction, even outside autocommit."""
-    sets_modes: bool = False
-    """It must come before the transaction that it is meant for."""
+    """It needs no transaction, and may have to come before the one that it is meant for."""
     declines_to_wait: bool = False
-    has_semicolon: bool = False
-    """Anywhere but at its end, whether or not we take it for code."""
+    is_one: bool = False
+    """It is not empty, and has no semicolon but at its end, whether or not we would take that for code."""
 
 
 def names_in(sql: str) -> frozenset[str]:
     code, quoted = _code_and_quoted_names(sql)
-    return frozenset(quoted + _WORD.findall(code))
+    return _names(code, quoted)
+
+
+def _names(code: str, quoted: list[str]) -> frozenset[str]:
+    return frozenset(quoted + [word + CALLED * bool(bracket) for word, bracket in _WORD.findall(code)])
 
 
 def _code_and_quoted_names(sql: str) -> tuple[str, list[str]]:
@@ -79,7 +88,9 @@ def _code_and_quoted_names(sql: str) -> tuple[str, list[str]]:
     def stand_in(found: re.Match[str]) -> str:
         name = found["name"] or found["maybe_name"]
         if name and len(name) <= _LONGEST_NAME and (found["name"] or name.isidentifier()):
-            names.append(name.replace("``", "`").replace("%%", "%"))
+            names.append(
+                name.replace("``", "`").replace("%%", "%") + CALLED * bool(_BRACKET.match(sql, found.end()))
+            )
         return " " if found["comment"] else " ? "
 
     return _NOT_CODE.sub(stand_in, sql), names
@@ -116,16 +127,15 @@ def _read(sql: bytes) -> Course:
         undoes=any(each.startswith("rollback") for each in statements),
         commits=any(map(_COMMITS.match, statements)),
         may_commit=any(map(_MAY_COMMIT.match, statements)),
-        names=frozenset(quoted + _WORD.findall(spelled) if has_names else ()),
+        names=_names(spelled, quoted) if has_names and not _LOOKS_BACK.search(code) else frozenset(),
     )
     return Course(
         text,
         leaves_open,
         locks_tables,
         only_sets=not has_names and all(each.startswith(("set", "show", "use")) for each in statements),
-        sets_modes=code.startswith(("set transaction", "set session transaction")),
         declines_to_wait=bool(re.search(r"\bnowait\b", code)),
-        has_semicolon=b";" in sql.rstrip(b"; \t\r\n"),
+        is_one=bool(statements) and b";" not in sql.rstrip(b"; \t\r\n"),
     )
 
 

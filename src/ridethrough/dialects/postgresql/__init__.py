@@ -7,4 +7,4 @@ from ridethrough.dialects.postgresql.roles import *  # noqa: F403
 from ridethrough.dialects.postgresql.text import *  # noqa: F403
 
 SYSTEM = "postgresql"
-RETRIES = True
+RETRIES = STREAMS = True

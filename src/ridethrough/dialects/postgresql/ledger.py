@@ -9,6 +9,7 @@ __all__ = [
     "FIND_LEDGER",
     "LEDGER_FORMAT",
     "advance",
+    "after_chunk",
     "claim",
     "complete",
     "counts",
@@ -137,6 +138,10 @@ def complete(owner: str, place: tuple[str, str], result: bytes) -> Command:
     sql = b"""SELECT ridethrough.complete(
     decode($1, 'hex'), decode($2, 'hex'), decode($3, 'hex'), decode($4, 'hex'))"""
     return Command("complete", sql, _texts(owner, *place, result.hex()), recurs=True)
+
+
+def after_chunk(place: tuple[str, str]) -> Commands:
+    return ()
 
 
 def advance(place: tuple[str, str], move: tuple[int, str, int, str], seconds: float | None) -> Command:

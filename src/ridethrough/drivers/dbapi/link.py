@@ -28,7 +28,8 @@ class DbapiLink:
 
     heard_at = 0.0
     hears_all = answers_all = commits_alone = undoes_settings = wrote_unseen = False
-    begins_by_itself = True
+    begins_by_itself, bars_ledger = True, False
+    catalogue: Any = None
 
     def __init__(self, connection: Any, dialect: PlainDialect, worker: InPlace) -> None:
         self.connection = connection

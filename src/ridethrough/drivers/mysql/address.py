@@ -87,6 +87,8 @@ def parse_address(url: str) -> Address:
         raise InvalidValue(
             "A password has ended up inside another value. Options follow a ? and are joined with &."
         )
+    if not re.fullmatch(r"[\w,]*", options.get("sql_mode", "")):
+        raise InvalidValue("sql_mode must be names of modes, separated by commas.")
     if "ssl_mode" in options:
         mode = options["ssl_mode"].lower().replace("-", "_")
         options["ssl_mode"] = _LIBPQ_SSL_MODES.get(mode, mode)

@@ -27,6 +27,8 @@ class MySQLTarget(Target):
         if conflict and keys and {name.lower() for name in conflict} not in map(set, keys):
             raise UsageError(f"The columns of conflict= must be those of a unique key of {self._table[-1]}.")
         ending = self._ending(conflict)
+        if conflict and returning and (numbered := [name for key in keys[:1] for name in key if key[name]]):
+            ending += ", {0} = LAST_INSERT_ID({0})".format(self._quote(numbered[0]))  # says which row it was
         try:
             if returning:
                 return len(rows), await self._insert_and_read(
@@ -75,7 +77,11 @@ class MySQLTarget(Target):
         usable = (
             key for key in keys if all(is_numbered or name in places for name, is_numbered in key.items())
         )
-        named = (key for key in keys if set(key) == {name.lower() for name in conflict})
+        named = (
+            key
+            for key in keys
+            if [*key.values()] == [True] or set(key) == {name.lower() for name in conflict}
+        )
         if (key := next(named if conflict else usable, None)) is None:
             raise UsageError("On MySQL, returning= needs an AUTO_INCREMENT key, or a unique one in columns.")
         where = " AND ".join(

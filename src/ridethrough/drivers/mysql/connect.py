@@ -91,6 +91,10 @@ def _dialler(address: Address, dialect: MySQL, runtime: SocketRuntime) -> Dial:
     module = import_module(_MODULES[name])
     params = driver_options(address) | _tls(address, name)
     params |= {"autocommit": True, "client_flag": private.MULTI_STATEMENTS}
+    if name != "mysqldb" and "password" in params:  # these two would send it as Latin-1
+        params["password"] = params["password"].encode().decode("latin-1")
+    if name == "aiomysql" and "sql_mode" in params:  # it puts this into SQL as it is
+        params["sql_mode"] = f"'{params['sql_mode']}'"
     if address.database:
         params["db" if name == "aiomysql" else "database"] = address.database
 

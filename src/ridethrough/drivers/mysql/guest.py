@@ -1,11 +1,15 @@
 """A MySQL connection that a framework made."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from ridethrough.dialects.base import Command, Effect, Row, Text
+from ridethrough.dialects.mysql.text import Course
 from ridethrough.drivers.guests import DriverCall
 from ridethrough.drivers.mysql.link import MySQLLink
+from ridethrough.engine.catalogue import Catalogue
 from ridethrough.engine.guests.ports import GuestStatement, Work
+from ridethrough.engine.guests.unit import current_unit
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Status
 
@@ -18,6 +22,7 @@ class _Call(DriverCall):
 
 class MySQLGuestLink(MySQLLink):
     commits_alone = undoes_settings = False
+    catalogue: Catalogue | None = None
 
     def __init__(
         self, connection: Any, wait: Callable[[Coroutine[Any, Any, Any]], Any] | None = None
@@ -34,6 +39,31 @@ class MySQLGuestLink(MySQLLink):
         statement.run()
         if is_wrapped and not statement.is_buffered:  # our COMMIT comes before the program reads them
             statement.work.note_filled()
+
+    async def _run_unseen(self, course: Course, send: Callable[[], Awaitable[Any]]) -> Any:
+        """The function that sent it must not run again if a rollback would not undo it."""
+        text = course.text
+        if (unit := current_unit()) and not unit.saved:
+            ends = text.controls_transaction and self.wire.status is not Status.IDLE
+            if ends or text.commits or text.may_commit or await self._lasts(text):
+                unit.note_saved()
+        return await send()
+
+    async def _lasts(self, text: Text) -> bool:
+        async def ask(command: Command) -> Row:
+            results: list[Any] = []
+            await self.wire.send_commands([command], results)
+            return self.row(results[0])
+
+        if not (self.catalogue and text.names) or self.wire.failure:
+            return False
+        effect = await self.catalogue.effect_of(text.names, ask)
+        self.wrote_unseen |= Effect.WRITES in effect
+        return Effect.LASTS in effect and (text.writes or Effect.WRITES in effect)
+
+    @property
+    def bars_ledger(self) -> bool:
+        return self.wire.has_locks
 
     @property
     def begins_by_itself(self) -> bool:

@@ -37,6 +37,8 @@ class MySQLLink:
             "query": self._on_query,
             "commit": partial(self._on_end, COMMIT),
             "rollback": partial(self._on_end, ROLLBACK),
+            "begin": partial(self._on_query, "BEGIN"),
+            "ping": self._on_ping,
             "autocommit": self._on_autocommit,
             **{name: partial(self._on_read, name) for name in wire.driver.reading_methods},
         }
@@ -99,7 +101,7 @@ class MySQLLink:
     ) -> bool:
         """Returns whether the COMMIT that `ends` the steps has gone with it."""
         self._course = course = read_course(statement.template)
-        ends = ends and statement.is_buffered and course.text.is_query and not course.has_semicolon
+        ends = ends and statement.is_buffered and course.text.is_query and course.is_one
         self._before, self._after = tuple(commands), [COMMIT] * ends
         results += [None] * len(commands)
         commands.clear()
@@ -167,9 +169,14 @@ class MySQLLink:
         self.wire.note_autocommit(bool(is_on))
         await self._on_read("autocommit", is_on)
 
+    async def _on_ping(self, reconnect: object = False) -> None:
+        """A driver that reconnected by itself would go on without the transaction or the settings."""
+        await self._on_read("ping", False)
+
     async def _on_read(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if self._is_closed and method == "next_result":  # a cursor looks for more as it is closed
             return self._driver.no_more_results
+        self.wire.has_streamed |= method == "use_result"
         try:
             return await self._driver.call(method, *args, **kwargs)
         except Exception as error:

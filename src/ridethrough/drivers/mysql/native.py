@@ -49,7 +49,7 @@ class NativeMySQLLink(MySQLLink):
         pass
 
     async def _as_command(self, statement: _Statement) -> Command | None:
-        if not statement.is_queued or read_course(statement.template).has_semicolon:
+        if not statement.is_queued or not read_course(statement.template).is_one:
             return None
         sql = (await self._driver.new_cursor(unbuffered=False)).mogrify(statement.sql, statement.params)
         data = sql.encode(self.connection.encoding, "surrogateescape") if isinstance(sql, str) else sql

@@ -119,7 +119,7 @@ def _quit(writer: asyncio.StreamWriter) -> None:
 class Mysqlclient(PyMySQL):
     errors_module, cursors_module = "MySQLdb", "MySQLdb.cursors"
     no_more_results = -1
-    reading_methods = ("next_result", "store_result")
+    reading_methods = ("next_result", "store_result", "use_result")
 
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)

@@ -21,6 +21,8 @@ from ridethrough.transient import diagnose
 _JOIN = b";\n"
 _BEGIN = begin()
 _AUTOCOMMIT = Command("autocommit", b"SET autocommit = 1")
+_NO_AUTOCOMMIT = Command("canary", b"SET autocommit = 0")  # named for the other command that does this
+_IN_TRANSACTION = 1568
 _LIMITS = Command("limits", b"SELECT @@max_allowed_packet, @@innodb_rollback_on_timeout")
 
 
@@ -35,7 +37,9 @@ class Wire:
         self.insert_id = 0
         self.in_block = False
         """A framework wants a transaction, and leaves it to us to begin one."""
-        self.is_open = self._has_locks = self._owes_autocommit = self._owes_begin = False
+        self.is_open = self.has_locks = self.has_streamed = False
+        self._owes_autocommit = self._has_written = False
+        self._owed_begin: Command | None = None
         self._autocommit, self._borrows_autocommit = True, False
         self._wants_several = self._takes_several = bool(connection.client_flag & MULTI_STATEMENTS)
         self._largest, self._timeout_rolls_back = 0, False
@@ -44,7 +48,7 @@ class Wire:
     def status(self) -> Status:
         if self.failure:
             return Status.FAILED
-        return Status.OPEN if self.is_open or self._has_locks else Status.IDLE
+        return Status.OPEN if self.is_open or self.has_locks else Status.IDLE
 
     @property
     def autocommit(self) -> bool:
@@ -64,13 +68,10 @@ class Wire:
 
     async def send_commands(self, commands: Sequence[Command], results: list[Any]) -> None:
         """Adds a result for each that succeeds."""
-        undoes = commands[0].name in ("rollback", "rollback_to")
         if commands[0].name == "rollback":
             await self._drop_results()
-        self._require_usable(undoes)
-        own = self._owed(commands)
-        await self.drain()
-        skips_begin = not self.autocommit
+        await self._get_ready(undoes=commands[0].name in ("rollback", "rollback_to"))
+        own, skips_begin = self._owed(commands), self._begins_by_itself
         if sent := [each for each in (*own, *commands) if not (skips_begin and each is _BEGIN)]:
             await self._write(_JOIN.join(each.sql for each in sent), several=True, first=sent[0])
         is_first = True
@@ -92,26 +93,12 @@ class Wire:
         unbuffered: bool,
     ) -> Any:
         """What the driver's `query` does. The results of `after` are left for `read_commands`."""
-        text = course.text
-        self._require_usable(text.undoes)
-        if self.in_block and not (self.is_open or before or text.controls_transaction or text.commits):
-            before = [_BEGIN]
-        if text.commits and self.is_open:  # now it has, whatever becomes of the statement
-            before = [*before, COMMIT]
-        if course.sets_modes and (self._owes_begin or [*before] == [_BEGIN]):
-            before, self.is_open, self._owes_begin = [], True, True
-        else:
-            before = [*self._owed(before), *before]
-        for command in before:
-            if self._is_needless(command):
-                self._note_done(command, None)
-        before = [each for each in before if not self._is_needless(each)]
+        await self._get_ready(course.text.undoes)
+        before = self._leading(course, before)
         # Only the server's own reading can be trusted to refuse a second statement.
-        alone = course.has_semicolon and not self._wants_several
-        if before and (alone or len(sql) > self._largest // 2):
+        if before and (not course.is_one or len(sql) > self._largest // 2):
             await self.send_commands(before, [])
             before = []
-        await self.drain()
         self.last_sql = sql
         if after:
             sql = _JOIN.join([sql.rstrip(b"; \t\r\n") + b"\n", *(each.sql for each in after)])
@@ -120,14 +107,14 @@ class Wire:
                 _JOIN.join([*(each.sql for each in before), sql]), several=True, first=before[0]
             )
             await self.read_commands(before, is_first=True)
-        self.is_open |= not (course.only_sets or text.commits or self.autocommit)
+        self.is_open |= self._begins_by_itself and not (course.only_sets or course.text.commits)
+        self.has_streamed |= unbuffered
         try:
             if before:
                 await self.driver.next_result(unbuffered)
             else:
-                await self._write(
-                    sql, False if alone else bool(after) or course.has_semicolon or None, None, unbuffered
-                )
+                several = True if after else None if course.is_one else self._wants_several
+                await self._write(sql, several, None, unbuffered)
         except Exception as error:
             failure = self.failure
             self.note_error(error)
@@ -136,14 +123,67 @@ class Wire:
             if failure and not self.tether.is_cut:
                 raise failure from None  # the savepoint went with the transaction
             raise
+        self._follow(course)
+        return self.driver.affected_rows()
+
+    def _leading(self, course: Course, given: Sequence[Command]) -> list[Command]:
+        """The commands that must go in front of a statement."""
+        text, before = course.text, list(given)
+        if self.in_block and not (self.is_open or before or text.controls_transaction or text.commits):
+            before = [_BEGIN]
+        if self.is_open and (text.commits or course.locks_tables):  # now it has, whatever the statement does
+            before.append(COMMIT)
+        if course.locks_tables and self.in_block:  # START TRANSACTION would release the locks
+            before.append(_NO_AUTOCOMMIT)
+        if (
+            course.only_sets
+            and not text.controls_transaction
+            and [each.name for each in before] in ([], ["begin"])
+        ):
+            if before:
+                self.is_open, self._owed_begin = True, before[0]
+            if self._owed_begin:
+                return []
+        before = [*self._owed(before), *before]
+        if self._begins_by_itself and _BEGIN in before:
+            self.is_open = True
+            before.remove(_BEGIN)
+        return before
+
+    def _follow(self, course: Course) -> None:
         self.failure = None
         if course.leaves_open is not None:
-            self.is_open, self._owes_begin = course.leaves_open, False
+            self.is_open, self._owed_begin = course.leaves_open, None
         if course.locks_tables is not None:
-            self._has_locks = course.locks_tables
-        if text.writes:
+            self.is_open &= (
+                course.leaves_open or course.locks_tables or not self.has_locks
+            )  # unlocking commits
+            self.has_locks = course.locks_tables
+        if course.text.writes:
+            self._has_written = self.is_open
             self.insert_id = self.driver.insert_id() or self.insert_id
-        return self.driver.affected_rows()
+
+    async def _get_ready(self, undoes: bool) -> None:
+        self._require_usable(undoes)
+        await self.drain()
+        has_streamed, self.has_streamed = self.has_streamed, False
+        if has_streamed and self._has_written and self.is_open and not await self._is_still_open():
+            # An error among unbuffered rows passes us by, and a cursor that is closed swallows it.
+            self.failure = self.driver.errors.OperationalError(
+                1213, "Deadlock found, or another error undid the transaction while rows were being read"
+            )
+            self._require_usable(undoes)
+
+    async def _is_still_open(self) -> bool:
+        """MySQL has no variable for this, but refuses to change a transaction that has begun."""
+        try:
+            await self.driver.call("query", b"SET TRANSACTION READ WRITE")
+        except Exception as error:
+            self.note_error(error)
+            if errors.number(error) == _IN_TRANSACTION:
+                return True
+            raise
+        return False
 
     async def read_commands(self, commands: Sequence[Command], is_first: bool = False) -> None:
         for command in commands:
@@ -179,23 +219,24 @@ class Wire:
             raise self.failure
 
     async def _drop_results(self) -> None:
+        self.has_streamed = False
         with contextlib.suppress(self.driver.errors.Error):
             if not self.tether.is_cut:
                 await self.drain()
 
     def _owed(self, coming: Sequence[Command]) -> list[Command]:
         owed = [] if self._largest else [_LIMITS]
-        if self._owes_autocommit and not self.is_open:
+        if self._owes_autocommit and not (self.is_open or self.has_locks):
             owed.append(_AUTOCOMMIT)
-        if self._owes_begin:
-            self._owes_begin = False
-            owed.append(_BEGIN)
+        if self._owed_begin:
+            owed, self._owed_begin = [*owed, self._owed_begin], None
         if any(each.name == "canary" for each in coming) and self.autocommit:
             self._borrows_autocommit = True
         return owed
 
-    def _is_needless(self, command: Command) -> bool:
-        return command is _BEGIN and not self.autocommit
+    @property
+    def _begins_by_itself(self) -> bool:
+        return not self.autocommit or (self.has_locks and self._owes_autocommit)
 
     async def _write(
         self, sql: bytes, several: bool | None, first: Command | None, unbuffered: bool = False
@@ -244,7 +285,9 @@ class Wire:
             case "begin":
                 self.is_open = True
             case "commit" | "rollback":
-                self.is_open, self.failure = False, None
+                self.is_open, self._has_written, self.failure = False, False, None
+            case "queued" | "claim" | "advance":
+                self._has_written = True
             case "rollback_to":
                 self.failure = None
             case "canary":

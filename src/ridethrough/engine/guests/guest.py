@@ -59,6 +59,7 @@ class Guest:
         text = work.text
         if self._failure:
             raise self._failure
+        self._heed_locks()
         if self.unmanaged or text.controls_transaction or (text.commits and self.in_transaction):
             await self._run_unmanaged(work)
         elif transaction := self.transaction and self._ours():
@@ -117,6 +118,7 @@ class Guest:
             if self._failure:
                 raise self._failure
             self._require_may_commit()
+            self._heed_locks()
             transaction = None if self.unmanaged else self._ours() or await self._adopt()
             if transaction is None:
                 await self._commit_unmanaged(driver_commit)
@@ -177,6 +179,7 @@ class Guest:
 
     def arrive(self, line: Line) -> None:
         self.lease.line, self.lease.latest = line, link_of(line)
+        link_of(line).catalogue = self.client.catalogue
 
     def leave(self) -> None:
         """The framework is closing the connection, or giving it away."""
@@ -190,6 +193,11 @@ class Guest:
     def forget_state(self) -> None:
         """The program no longer counts on this session, as after a request or a return to the pool."""
         self.lease.unpin()
+
+    def _heed_locks(self) -> None:
+        if (line := self.lease.line) and link_of(line).bars_ledger and not self.unmanaged:
+            self._let_go()
+            self.unmanaged = True
 
     def _require_may_commit(self) -> None:
         if self.unit and self.unit.must_not_commit:

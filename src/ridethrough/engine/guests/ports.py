@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from ridethrough.dialects.base import Text
+from ridethrough.engine.catalogue import Catalogue
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Link, Statement, Status
 
@@ -34,6 +35,8 @@ class GuestStatement(Statement, Protocol):
 
 class GuestLink(Link, Protocol):
     connection: Any
+    catalogue: Catalogue | None
+    """Set by its guest, for a link that sees the statements on the driver's own connection."""
     undoes_settings: bool
     """Whether a rollback undoes SET."""
 
@@ -44,6 +47,10 @@ class GuestLink(Link, Protocol):
     @property
     def begins_by_itself(self) -> bool:
         """Whether the driver sends BEGIN before any statement, even one that the framework does not see."""
+
+    @property
+    def bars_ledger(self) -> bool:
+        """The session has locked some tables, and may use no other."""
 
     def mode(self) -> Options | None:
         """The transactions that the driver is set to begin, or None for autocommit."""
