@@ -14,12 +14,14 @@ import sqlalchemy as sa
 from support import django_connection
 
 from ridethrough import AsyncDatabase, Database
-from ridethrough.drill.checkouts import TABLE, retry_loop, with_ridethrough
+from ridethrough.drill.checkouts import retry_loop, with_ridethrough
+from ridethrough.drill.databases.postgresql import PostgreSQL
 from ridethrough.lab import Cluster
 from ridethrough.sqlalchemy import protect, transactional
 from ridethrough.sqlalchemy import url as url_for
 
 CALLERS, RUNS = 4, 5
+TABLE = PostgreSQL.create_table.format(table="orders")
 
 
 @contextmanager

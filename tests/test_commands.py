@@ -1,5 +1,6 @@
 """The drill, the soak and the lab, as a user meets them."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ridethrough.drill import checkouts, failover
+from ridethrough.drill import checkouts
 from ridethrough.lab import wait_until
 
 ROOT = Path(__file__).parent.parent
@@ -33,20 +34,22 @@ def test_an_installed_wheel_runs_the_drill(tmp_path):
     assert bare.returncode == 1 and "pip install 'ridethrough[drill]'" in bare.stderr
 
     assert run(pip, "install", f"{wheel}[drill]").returncode == 0
-    drill = run(command, "drill", "--json", cwd=tmp_path)
+    drill = run(command, "drill", "--json", "--html=report.html", cwd=tmp_path)
     assert drill.returncode == 0, drill.stderr
     unprotected, retrying, ours = json.loads(drill.stdout)["clients"]
     assert [ours[key] for key in ("placed", "failed", "duplicated", "lost")] == [200, 0, 0, 0]
     assert ours["replies_lost"] == 5 and unprotected["failed"] > 0 and retrying["duplicated"] > 0
+    assert ours["resumed_ms"] is not None and "placed all 200" in (tmp_path / "report.html").read_text()
 
 
 def test_the_drill_fails_when_its_last_row_is_not_clean(monkeypatch):
     from typer.testing import CliRunner
 
+    from ridethrough.cli import drills
     from ridethrough.cli.commands import app
 
     monkeypatch.setitem(checkouts.CHECKOUTS, "ridethrough", checkouts.retry_loop)
-    monkeypatch.setattr(failover, "_EVERY", 0.01)
+    monkeypatch.setattr(drills, "COMPARISON", dataclasses.replace(drills.COMPARISON, every=0.01))
     result = CliRunner().invoke(app, ["drill"])
     assert result.exit_code == 1 and "The drill failed" in result.output
 

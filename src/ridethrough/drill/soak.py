@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
-import psycopg
 
+from ridethrough.drill.databases.base import Adapter, Cluster
 from ridethrough.drill.status import Show, Status
 from ridethrough.errors import CommitUnknown
-from ridethrough.lab import Cluster, Fault
+from ridethrough.lab import Fault
 from ridethrough.native.asyncio import AsyncDatabase
 from ridethrough.native.blocking import Database
 from ridethrough.policy import NO_RETRY, RetryPolicy
@@ -23,8 +23,6 @@ from ridethrough.policy import NO_RETRY, RetryPolicy
 _CALLERS = 4
 """Threads, and as many tasks."""
 _INSERT = "INSERT INTO soak VALUES (%s)"
-_KILL_BACKEND = """SELECT count(pg_terminate_backend(pid)) FROM
-    (SELECT pid FROM pg_stat_activity WHERE application_name LIKE '%rt:%' LIMIT 1) AS busy"""
 _COMMITTED, _FAILED = 1, 2
 _FLAT_MB = 20
 
@@ -125,10 +123,11 @@ class _Load:
 
 
 class _Faults:
-    def __init__(self, cluster: Cluster, seed: int) -> None:
+    def __init__(self, adapter: Adapter, cluster: Cluster, seed: int) -> None:
         self.relays = {node: cluster.relay(node) for node in cluster.nodes}
         self.failovers = self._kills = 0
         self._armed: list[Fault] = []
+        self._adapter = adapter
         self._cluster = cluster
         self._random = random.Random(seed)
 
@@ -137,22 +136,22 @@ class _Faults:
         return self._kills + sum(fault.times_fired for fault in self._armed)
 
     def inject(self) -> None:
-        relay = self.relays[self._cluster.primary]
+        adapter, relay = self._adapter, self.relays[self._cluster.primary]
         match self._random.randrange(6):
             case 0:
-                self._armed.append(relay.drop_reply_to("COMMIT"))
+                self._armed.append(relay.drop_reply_to(adapter.commit))
             case 1:
-                self._armed.append(relay.drop_request("COMMIT"))
+                self._armed.append(relay.drop_request(adapter.commit))
             case 2:  # a late COMMIT that races the seal
-                self._armed.append(fault := relay.hold_request("COMMIT", disconnect=True))
+                self._armed.append(fault := relay.hold_request(adapter.commit, disconnect=True))
                 threading.Timer(self._random.uniform(0.01, 0.08), fault.release).start()
             case 3:
                 self._armed.append(relay.drop_reply_to("INSERT"))
             case 4:
-                self._armed.append(relay.drop_reply_to("SELECT ridethrough.seal"))
+                self._armed.append(relay.drop_reply_to(adapter.seal))
             case _:
-                with contextlib.suppress(psycopg.OperationalError):
-                    self._kills += self._cluster.primary.value(_KILL_BACKEND)
+                with contextlib.suppress(*adapter.connection_errors):
+                    self._kills += adapter.kill_a_connection(self._cluster.primary)
 
     def fail_over(self) -> None:
         old = self._cluster.primary
@@ -162,15 +161,17 @@ class _Faults:
         self.failovers += 1
 
 
-def run_soak(transactions: int, faults: int, failovers: int, seed: int, show: Show) -> SoakReport:
+def run_soak(
+    adapter: Adapter, transactions: int, faults: int, failovers: int, seed: int, show: Show
+) -> SoakReport:
     show(
         Status(f"Running {transactions:,} transactions through {faults:,} faults and {failovers} failovers.")
     )
     began = time.monotonic()
     memory: list[float] = []
-    with Cluster() as cluster:
+    with adapter.new_cluster(synchronous=True, settings={}) as cluster:
         cluster.primary.query("CREATE TABLE soak (number int NOT NULL)")
-        trouble = _Faults(cluster, seed)
+        trouble = _Faults(adapter, cluster, seed)
         url = cluster.url_via(*trouble.relays.values())
         load = _Load(url, transactions)
         lead = max(4 * _CALLERS, transactions // max(faults, 1))

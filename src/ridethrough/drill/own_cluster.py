@@ -1,0 +1,142 @@
+"""A drill on the user's own cluster, where the failover is theirs to trigger."""
+
+import dataclasses
+import re
+import secrets
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from ridethrough.deadlines import deadline
+from ridethrough.drill.answers import duration
+from ridethrough.drill.checkouts import OURS
+from ridethrough.drill.databases import adapter_for
+from ridethrough.drill.databases.base import Adapter
+from ridethrough.drill.report import Expected, Limits, Report
+from ridethrough.drill.run import Run
+from ridethrough.drill.status import Show, Status
+from ridethrough.drill.watch import Lookout
+from ridethrough.errors import Error, SetupError
+from ridethrough.native.blocking import Database
+from ridethrough.policy import RetryPolicy
+
+_EVERY = 0.1
+_ORDERS_BEFORE = 20
+_CHORE_WITHIN = 10.0
+_OUTPUT_KEPT = 500
+_PASSWORD = re.compile(r"(://[^\s:/]*:)\S+(?=@)|((?:password|_pwd)\s*=\s*)('[^']*'|\S+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class OwnCluster:
+    url: str = field(repr=False)
+    command: str | None = field(repr=False)
+    wait: float
+    """Seconds for the command and the failover together."""
+    observe: float
+    """Seconds of orders after the failover."""
+    timeout: float
+    """The retry policy's."""
+
+    def masked(self, text: str) -> str:
+        """The command and its output are the user's text, and may hold passwords."""
+        text = _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
+        password = adapter_for(self.url).password(self.url)
+        return text.replace(password, "***") if password else text
+
+
+def run_on_own_cluster(own: OwnCluster, limits: Limits, show: Show) -> Report:
+    adapter, table = adapter_for(own.url), f"ridethrough_drill_{secrets.token_hex(4)}"
+    leftovers: list[str] = []
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_scratch_table(own.url, adapter, table, show, leftovers))
+            run = Run(adapter, [Lookout(host) for host in adapter.hosts(own.url)], table, _EVERY, show, stack)
+            with closing(run.find_primary().host.connect()) as connection:
+                if objection := adapter.objection(connection, table):
+                    raise SetupError(objection)
+            run.open_shop(OURS, own.url, RetryPolicy(timeout=own.timeout))
+            run.begin()
+        except adapter.errors as error:
+            raise SetupError(f"The drill could not start: {own.masked(str(error))}") from None
+        show(Status(f"Placing an order every {duration(_EVERY)} in the table {table}."))
+        _play(own, run)
+        report = run.report("own", "Failover of your own cluster", Expected(), limits)
+    return dataclasses.replace(report, problems=report.problems + leftovers)
+
+
+def _play(own: OwnCluster, run: Run) -> None:
+    for _ in range(_ORDERS_BEFORE):
+        run.order_and_pause()
+    if failed := next((call for call in run.shops[0].calls if call.error), None):
+        raise SetupError(f"Writes fail already, so no failover was begun: {own.masked(str(failed.error))}")
+    with run.ordering():
+        ends = run.now() + own.wait
+        if own.command is None:
+            run.mark(f"Trigger the failover now. Waiting up to {duration(own.wait)} for a new primary.")
+        else:
+            run.mark("The failover command is run.", "command")
+            if problems := _run_command(own, own.command, run):
+                run.problems += problems
+                ends = min(ends, run.now() + own.observe)  # it may have done harm before it failed
+        if run.wait(lambda: run.watch.takeover, ends - run.now()):
+            run.done = 0.5
+            run.wait(lambda: False, own.observe)
+    run.done = 1.0
+    run.wait_for_calls(2 * own.timeout + 1)  # settling a commit gets a timeout of its own
+
+
+def _run_command(own: OwnCluster, command: str, run: Run) -> list[str]:
+    """Returns what went wrong, if anything did."""
+    # A file and not a pipe, which a server started by the command would keep open.
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen(
+            command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+        try:
+            has_ended = run.wait(lambda: process.poll() is not None, own.wait)
+        finally:
+            if process.poll() is None:
+                _terminate(process.pid)
+        if has_ended and process.returncode == 0:
+            run.mark("The command has ended.")
+            return []
+        output.seek(0)
+        said = " ".join(own.masked(output.read()).split())[-_OUTPUT_KEPT:]
+    how = (
+        f"ended with status {process.returncode}" if has_ended else f"was stopped after {duration(own.wait)}"
+    )
+    run.mark(f"The command {how}.")
+    return [f"The failover command {how}.", *([f"It said: {said}"] if said else [])]
+
+
+def _terminate(pid: int) -> None:
+    shell = psutil.Process(pid)
+    for process in [shell, *shell.children(recursive=True)]:
+        with suppress(psutil.Error):
+            process.terminate()
+
+
+@contextmanager
+def _scratch_table(
+    url: str, adapter: Adapter, table: str, show: Show, leftovers: list[str]
+) -> Iterator[None]:
+    drop = f"DROP TABLE IF EXISTS {table}"
+    # Open throughout, so that it knows the new primary from an old one that has come back.
+    with Database(url, ledger=False, pool_size=1, policy=RetryPolicy(timeout=_CHORE_WITHIN)) as db:
+        db.fetch_value("SELECT 1")  # an address that does not work leaves nothing to clean up
+        try:
+            db.execute(adapter.create_table.format(table=table), idempotent=True)
+            yield
+        finally:
+            leftovers.append(f"The drill's table could not be removed. Run: {drop}")
+            try:
+                with suppress(Error, adapter.errors), deadline(_CHORE_WITHIN):
+                    db.execute(drop, idempotent=True)
+                    leftovers.clear()
+            finally:  # also after a second Ctrl-C
+                show(Status(leftovers[0] if leftovers else f"The table {table} is removed."))
