@@ -57,7 +57,7 @@ def test_it_asks_runs_the_command_and_cleans_up(start, pg_cluster, tmp_path):
     new = pg_cluster.fail_over()
     report = report_of(drill, 0)
     assert report["new_primary"] == f"127.0.0.1:{new.port}" and report["old_primary"]["states"] == ["down"]
-    assert report["clients"][0]["placed"] == report["clients"][0]["orders"] > 20
+    assert report["clients"][0]["placed"] == report["clients"][0]["orders"] > 12
     assert (new.query(SCRATCH), new.query("SELECT item FROM orders")) == ([], [("mine",)])
 
 
@@ -115,13 +115,19 @@ def test_a_restart_is_not_a_failover(start):
         ]
 
 
+def test_a_second_address_of_one_server_is_not_a_failover(start):
+    with Cluster(standbys=0, settings={"listen_addresses": "127.0.0.1, 127.0.0.2"}) as cluster:
+        url = cluster.url.replace("@", f"@127.0.0.2:{cluster.primary.port},")
+        assert "No failover happened" in report_of(start(url, "--wait=0.1"), 1)["problems"][0]
+
+
 def test_a_command_that_hangs_is_stopped(start, direct):
     drill = start(direct.url, "--fail-with=sleep 600; true", "--yes", "--wait=0.5")
     assert "was stopped after 500 ms" in report_of(drill, 1)["problems"][0]
 
 
 def test_with_no_primary_left_it_says_what_is_unknown_and_what_remains(start, pg_cluster):
-    drill = start(pg_cluster.url, "--wait=1", "--timeout=0.5")
+    drill = start(pg_cluster.url, "--wait=1", "--timeout=2")
     read_until(drill, "Trigger the failover now")
     table = pg_cluster.primary.value(SCRATCH)
     pg_cluster.primary.kill()

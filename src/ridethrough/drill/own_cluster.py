@@ -25,10 +25,10 @@ from ridethrough.native.blocking import Database
 from ridethrough.policy import RetryPolicy
 
 _EVERY = 0.1
-_ORDERS_BEFORE = 20
+_ORDERS_BEFORE = 12
 _CHORE_WITHIN = 10.0
 _OUTPUT_KEPT = 500
-_PASSWORD = re.compile(r"(://[^\s:/]*:)\S+(?=@)|((?:password|_pwd)\s*=\s*)('[^']*'|\S+)", re.IGNORECASE)
+_PASSWORD = re.compile(r"(://[^\s:/]*:)\S+(?=@)|((?:password|_pwd)\s*=\s*|\s-p)('[^']*'|\S+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def run_on_own_cluster(own: OwnCluster, limits: Limits, show: Show) -> Report:
     leftovers: list[str] = []
     with ExitStack() as stack:
         try:
-            stack.enter_context(_scratch_table(own.url, adapter, table, show, leftovers))
+            stack.enter_context(_scratch_table(own, adapter, table, show, leftovers))
             run = Run(adapter, [Lookout(host) for host in adapter.hosts(own.url)], table, _EVERY, show, stack)
             with closing(run.find_primary().host.connect()) as connection:
                 if objection := adapter.objection(connection, table):
@@ -74,6 +74,8 @@ def _play(own: OwnCluster, run: Run) -> None:
         run.order_and_pause()
     if failed := next((call for call in run.shops[0].calls if call.error), None):
         raise SetupError(f"Writes fail already, so no failover was begun: {own.masked(str(failed.error))}")
+    if run.watch.takeover:
+        raise SetupError("The primary changed before the failover was begun. Is the address load-balanced?")
     with run.ordering():
         ends = run.now() + own.wait
         if own.command is None:
@@ -123,11 +125,12 @@ def _terminate(pid: int) -> None:
 
 @contextmanager
 def _scratch_table(
-    url: str, adapter: Adapter, table: str, show: Show, leftovers: list[str]
+    own: OwnCluster, adapter: Adapter, table: str, show: Show, leftovers: list[str]
 ) -> Iterator[None]:
     drop = f"DROP TABLE IF EXISTS {table}"
+    policy = RetryPolicy(timeout=min(own.timeout, _CHORE_WITHIN))
     # Open throughout, so that it knows the new primary from an old one that has come back.
-    with Database(url, ledger=False, pool_size=1, policy=RetryPolicy(timeout=_CHORE_WITHIN)) as db:
+    with Database(own.url, ledger=False, pool_size=1, policy=policy) as db:
         db.fetch_value("SELECT 1")  # an address that does not work leaves nothing to clean up
         try:
             db.execute(adapter.create_table.format(table=table), idempotent=True)

@@ -85,6 +85,7 @@ class Watch:
         self._table = table
         self._clock = clock
         self._stop = threading.Event()
+        self._identities: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         for lookout in self.lookouts:
@@ -139,19 +140,20 @@ class Watch:
     def _ask(self, lookout: Lookout, connection: Connection, waits: dict[str, float]) -> Sighting:
         """`waits` keeps, from one question to the next, since when the oldest commit has been waiting."""
         role, now = self._adapter.role(connection), self._clock()
+        identity = self._identities.setdefault(role.process, role.identity)
         since = waits.get(role.waiter or "", now)
         waits.clear()
         if role.waiter:
             waits[role.waiter] = since
         if not role.is_writable:
-            return Sighting(now, State.STANDBY, role.identity)
-        if self.first_primary not in (None, role.identity):
+            return Sighting(now, State.STANDBY, identity)
+        if self.first_primary not in (None, identity):
             self.takeover = self.takeover or Takeover(now, lookout.host.name)
         elif self.takeover and not _has_stood_by(lookout):
-            return Sighting(now, State.FORMER, role.identity)
+            return Sighting(now, State.FORMER, identity)
         if now - since >= _COMMIT_OVERDUE:
-            return Sighting(since, State.STALLED, role.identity)
-        return Sighting(now, State.PRIMARY, role.identity)
+            return Sighting(since, State.STALLED, identity)
+        return Sighting(now, State.PRIMARY, identity)
 
 
 def _has_stood_by(lookout: Lookout) -> bool:

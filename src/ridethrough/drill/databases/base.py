@@ -24,6 +24,8 @@ class Host(NamedTuple):
 class Role(NamedTuple):
     identity: str
     """Changes when another server takes over, also behind one name."""
+    process: str
+    """The same for one running server in one role, by whichever of its addresses it is reached."""
     is_writable: bool
     waiter: str | None
     """Names the commit that has waited longest for a synchronous standby, if any waits."""

@@ -19,10 +19,12 @@ from ridethrough.native.blocking import Transaction
 _PRIMARY = "?target_session_attrs=read-write"
 
 # The timeline tells servers apart behind a virtual address, and the address where storage fails over.
-_ROLE = b"""SELECT concat_ws(' ', inet_server_addr(), inet_server_port(),
-        CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END),
+_ROLE = b"""SELECT concat_ws(' ', timeline, inet_server_addr(), inet_server_port()),
+    concat_ws(' ', timeline, extract(epoch FROM pg_postmaster_start_time())),
     current_setting('transaction_read_only') = 'off' AND NOT pg_is_in_recovery(),
-    (SELECT min(query_start) FROM pg_stat_activity WHERE wait_event = 'SyncRep')"""
+    (SELECT min(query_start) FROM pg_stat_activity WHERE wait_event = 'SyncRep')
+FROM (SELECT CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END)
+    AS now (timeline)"""
 
 _KILL_BACKEND = """SELECT count(pg_terminate_backend(pid)) FROM
     (SELECT pid FROM pg_stat_activity WHERE application_name LIKE '%rt:%' LIMIT 1) AS busy"""
@@ -75,8 +77,10 @@ class PostgreSQL:
             results.append(result)
         if not results[0].ntuples:
             raise psycopg.errors.error_from_result(results[0])
-        identity, is_writable, waiter = (results[0].get_value(0, column) for column in range(3))
-        return Role(identity.decode(), is_writable == b"t", waiter and waiter.decode())
+        identity, process, is_writable, waiter = (
+            (results[0].get_value(0, n) or b"").decode() for n in range(4)
+        )
+        return Role(identity, process, is_writable == "t", waiter or None)
 
     def objection(self, connection: Connection, table: str) -> str | None:
         if names := query(
