@@ -21,6 +21,7 @@ from ridethrough.lab import Fault, wait_until
 from ridethrough.policy import RetryPolicy
 
 _TICK = 0.05
+_ROWS_WITHIN = 2.0
 
 
 class Run:
@@ -134,7 +135,7 @@ class Run:
             for lookout in self.watch.lookouts
         }
         doors = [servers[lookout.host.name] for lookout in self.watch.lookouts if lookout.is_in_url]
-        everything = self.watch.rows()
+        everything = self._rows()
         tallies, bars = [], {}
         for shop in self.shops:
             own = calls[shop.name]
@@ -160,6 +161,12 @@ class Run:
         return dataclasses.replace(
             report, problems=self.problems + verdict.problems(report, expected, limits)
         )
+
+    def _rows(self) -> list[Row] | None:
+        ends = self.now() + _ROWS_WITHIN
+        while (rows := self.watch.rows()) is None and self.now() < ends:
+            time.sleep(_TICK)
+        return rows
 
     def _rebased(self, call: Call) -> Call:
         ended = None if call.ended is None else call.ended - self._began

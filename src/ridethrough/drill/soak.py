@@ -139,18 +139,18 @@ class _Faults:
         adapter, relay = self._adapter, self.relays[self._cluster.primary]
         match self._random.randrange(6):
             case 0:
-                self._armed.append(relay.drop_reply_to(adapter.commit))
+                self._armed.append(relay.drop_reply_to("COMMIT"))
             case 1:
-                self._armed.append(relay.drop_request(adapter.commit))
+                self._armed.append(relay.drop_request("COMMIT"))
             case 2:  # a late COMMIT that races the seal
-                self._armed.append(fault := relay.hold_request(adapter.commit, disconnect=True))
+                self._armed.append(fault := relay.hold_request("COMMIT", disconnect=True))
                 threading.Timer(self._random.uniform(0.01, 0.08), fault.release).start()
             case 3:
                 self._armed.append(relay.drop_reply_to("INSERT"))
             case 4:
                 self._armed.append(relay.drop_reply_to(adapter.seal))
             case _:
-                with contextlib.suppress(*adapter.connection_errors):
+                with contextlib.suppress(adapter.errors):
                     self._kills += adapter.kill_a_connection(self._cluster.primary)
 
     def fail_over(self) -> None:

@@ -133,7 +133,7 @@ def lose_reply(stage: Stage) -> None:
     who = "Each checkout" if len(stage.relays) > 1 else "The checkout"
     stage.run.mark(f"{who} loses the reply to its next COMMIT.", "reply lost")
     for client, relays in stage.relays.items():
-        fault = relays[stage.cluster.primary].drop_reply_to(stage.run.adapter.commit)
+        fault = relays[stage.cluster.primary].drop_reply_to("COMMIT")
         stage.run.dropped_replies.setdefault(client, []).append(fault)
 
 

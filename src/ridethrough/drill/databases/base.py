@@ -8,6 +8,7 @@ from ridethrough.native.blocking import Transaction
 
 ANSWER_WITHIN = 1.0
 """Seconds after which a server that was asked for its role counts as silent."""
+LOG_IN_WITHIN = 2
 
 Connection = Any
 """The driver's own."""
@@ -41,9 +42,8 @@ class Adapter(Protocol):
     insert: str
     select_rows: str
     """Gives client, number, id and when it was written. These three have a place for `{table}`."""
-    commit: Any
     seal: Any
-    """What a relay knows ridethrough's COMMIT and its question to the ledger by."""
+    """What a relay knows ridethrough's question to the ledger by."""
 
     def new_cluster(self, synchronous: bool, settings: Mapping[str, object]) -> Cluster: ...
 

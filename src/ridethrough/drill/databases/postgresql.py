@@ -11,7 +11,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 from psycopg_pool import ConnectionPool
 
-from ridethrough.drill.databases.base import ANSWER_WITHIN, Connection, Host, Role, query
+from ridethrough.drill.databases.base import ANSWER_WITHIN, LOG_IN_WITHIN, Connection, Host, Role, query
 from ridethrough.drivers.psycopg.address import parse_address
 from ridethrough.lab import Cluster
 from ridethrough.native.blocking import Transaction
@@ -41,7 +41,6 @@ class PostgreSQL:
         written timestamptz NOT NULL DEFAULT clock_timestamp())"""
     insert = "INSERT INTO {table} (client, number) VALUES (%s, %s) RETURNING id"
     select_rows = "SELECT client, number, id, extract(epoch FROM written) FROM {table}"
-    commit: Any = "COMMIT"
     seal: Any = "SELECT ridethrough.seal"
 
     def new_cluster(self, synchronous: bool, settings: Mapping[str, object]) -> Cluster:
@@ -49,7 +48,9 @@ class PostgreSQL:
 
     def hosts(self, url: str) -> list[Host]:
         address = parse_address(url)
-        anywhere = make_conninfo("", **address.options, target_session_attrs="any", connect_timeout=2)
+        anywhere = make_conninfo(
+            "", **address.options, target_session_attrs="any", connect_timeout=LOG_IN_WITHIN
+        )
         # Nothing is prepared, because a pooler may be in the path.
         connect = partial(psycopg.connect, anywhere, autocommit=True, prepare_threshold=None)
         return [
