@@ -74,8 +74,9 @@ def test_an_interrupted_drill_leaves_nothing_behind(ending):
     assert drill.returncode != 0
 
 
-def test_a_short_soak():
-    options = ["--transactions=4000", "--faults=100", "--failovers=2", "--json"]
+@pytest.mark.parametrize("database", ["postgresql", "mysql"])
+def test_a_short_soak(database):
+    options = [f"--database={database}", "--transactions=4000", "--faults=100", "--failovers=2", "--json"]
     soak = run(sys.executable, "-m", "ridethrough", "soak", *options)
     assert soak.returncode == 0, soak.stdout + soak.stderr
     report = json.loads(soak.stdout)

@@ -48,13 +48,15 @@ def report_of(drill, status):
     return json.loads(output)
 
 
-def test_it_asks_runs_the_command_and_cleans_up(start, pg_cluster, tmp_path):
-    pg_cluster.primary.query("CREATE TABLE orders AS SELECT 'mine' AS item")
-    drill = start(pg_cluster.url, f"--fail-with=touch {tmp_path}/asked", "--max-rpo=0")
+@pytest.mark.parametrize("fixture", ["pg_cluster", "mysql_cluster"])
+def test_it_asks_runs_the_command_and_cleans_up(start, fixture, request, tmp_path):
+    cluster = request.getfixturevalue(fixture)
+    cluster.primary.query("CREATE TABLE orders AS SELECT 'mine' AS item")
+    drill = start(cluster.url, f"--fail-with=touch {tmp_path}/asked", "--max-rpo=0")
     drill.stdin.write("y\n")
     drill.stdin.flush()
     wait_until((tmp_path / "asked").exists)
-    new = pg_cluster.fail_over()
+    new = cluster.fail_over()
     report = report_of(drill, 0)
     assert report["new_primary"] == f"127.0.0.1:{new.port}" and report["old_primary"]["states"] == ["down"]
     assert report["clients"][0]["placed"] == report["clients"][0]["orders"] > 12
@@ -160,6 +162,11 @@ def refusal(drill):
 def test_a_wrong_password_is_told_at_once(start, direct):
     said = refusal(start(direct.url.replace("@", "wrong@")))
     assert "authentication failed" in said and "wrong" not in said and "DROP TABLE" not in said
+
+
+def test_sqlite_has_nothing_to_drill(start, tmp_path):
+    assert "needs a postgresql://" in refusal(start(f"sqlite:///{tmp_path}/shop.db"))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_table_that_would_be_published_is_not_written_to(start, direct):

@@ -17,7 +17,6 @@ from ridethrough.drill import in_lab, steps
 from ridethrough.drill.scenarios import SCENARIOS
 from ridethrough.lab import MissingProgram
 
-DATABASES = ["postgresql"]
 NUMBERS = "SELECT number FROM orders WHERE client = 'ridethrough'"
 OLD_PRIMARY_ENDS = {
     "crash": "down",
@@ -40,7 +39,7 @@ def rewrite(monkeypatch, name, **changes):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("database", DATABASES)
+@pytest.mark.parametrize("database", ["postgresql", "mysql"])
 def test_every_scenario_passes_and_agrees_with_the_rows(database, monkeypatch, tmp_path):
     stored = {}
     for name, scenario in SCENARIOS.items():
@@ -81,7 +80,8 @@ def test_every_scenario_passes_and_agrees_with_the_rows(database, monkeypatch, t
     assert reports["storm"]["clients"][0]["orders"] > 500
 
 
-def test_the_other_clients_write_to_an_old_primary_and_are_caught(monkeypatch):
+@pytest.mark.parametrize("database", ["postgresql", "mysql"])
+def test_the_other_clients_write_to_an_old_primary_and_are_caught(database, monkeypatch):
     on_old = Counter()
 
     def read_old_primary(stage):
@@ -91,10 +91,16 @@ def test_the_other_clients_write_to_an_old_primary_and_are_caught(monkeypatch):
 
     planned = SCENARIOS["old-primary"].steps
     rewrite(monkeypatch, "old-primary", steps=[*planned[:-2], read_old_primary])  # and do not wipe it
-    result = drill("old-primary", "--compare", "--json")
+    result = drill("old-primary", "--compare", "--json", f"--database={database}")
     unprotected, _, ours = json.loads(result.stdout)["clients"]
     assert 0 < unprotected["stray"] <= unprotected["lost"] <= on_old["no retry"]
     assert (ours["stray"], on_old["ridethrough"], result.exit_code) == (0, 0, 0)
+
+
+def test_on_mysql_the_other_clients_fail_or_write_twice():
+    result = drill("lost-replies", "--compare", "--json", "--database=mysql")
+    clients = json.loads(result.stdout)["clients"]
+    assert [(row["failed"], row["duplicated"]) for row in clients] == [(5, 0), (0, 5), (0, 0)]
 
 
 def test_the_limits_set_the_exit_status():
