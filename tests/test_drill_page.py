@@ -85,7 +85,7 @@ def test_the_report_answers_at_a_glance_and_errors_stay_text(browser, drilled, w
         *(f"127.0.0.1:{port}" for port in ports),
     ]
     assert texts(browser, ".mark span") == ["command", "promoted"]
-    assert len(texts(browser, "rect.failed")) == 1 and len(texts(browser, "rect.placed")) > 10
+    assert len(texts(browser, "rect.failed")) == 1 and len(texts(browser, "rect")) > 10
     promotion, new_primary = (
         browser.find_element(By.CSS_SELECTOR, selector).rect["x"]
         for selector in (".promotion", ".track .standby + div")

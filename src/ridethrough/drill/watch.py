@@ -31,6 +31,7 @@ class Sighting(NamedTuple):
     at: float
     state: State
     identity: str = ""
+    """Of a writable server."""
 
     @property
     def is_primary(self) -> bool:
@@ -128,7 +129,7 @@ class Watch:
             except self._adapter.errors:
                 is_silent = self._clock() - asked >= ANSWER_WITHIN
                 lookout.note(Sighting(asked, State.SILENT if is_silent else State.DOWN))
-            was_seen = any(sighting.identity for sighting in lookout.sightings)
+            was_seen = any(seen.state not in (State.DOWN, State.SILENT) for seen in lookout.sightings)
             self._stop.wait(_PAUSE if was_seen else _NEVER_SEEN_PAUSE)
 
     def _may_have_moved(self, lookout: Lookout, connected_for: float) -> bool:
@@ -146,7 +147,7 @@ class Watch:
         if role.waiter:
             waits[role.waiter] = since
         if not role.is_writable:
-            return Sighting(now, State.STANDBY, identity)
+            return Sighting(now, State.STANDBY)
         if self.first_primary not in (None, identity):
             self.takeover = self.takeover or Takeover(now, lookout.host.name)
         elif self.takeover and not _has_stood_by(lookout):
