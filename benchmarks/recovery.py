@@ -4,24 +4,40 @@ import asyncio
 import logging
 import random
 import statistics
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
+import django.db
+import psycopg
 import sqlalchemy as sa
-from support import django_connection
+from support import django_connection, is_wanted
 
 from ridethrough import AsyncDatabase, Database
-from ridethrough.drill.checkouts import retry_loop, with_ridethrough
-from ridethrough.drill.databases.postgresql import PostgreSQL
-from ridethrough.lab import Cluster
+from ridethrough.drill.checkouts import TABLE_NAME, retry_loop, with_ridethrough
+from ridethrough.drill.databases import adapter_for
+from ridethrough.lab import Cluster, MySQLCluster
 from ridethrough.sqlalchemy import protect, transactional
 from ridethrough.sqlalchemy import url as url_for
 
 CALLERS, RUNS = 4, 5
-TABLE = PostgreSQL.create_table.format(table="orders")
+INSERT = f"INSERT INTO {TABLE_NAME} (client, number) VALUES (%s, %s)"
+PRIMARY = "?target_session_attrs=read-write"
+
+
+def retrying(call, errors, delay=0.1, longest=1.6, jitter=1.5):
+    def place_order(*order):
+        wait = delay
+        while True:
+            try:
+                return call(*order)
+            except errors:
+                time.sleep(wait * random.uniform(1, jitter))
+                wait = min(2 * wait, longest)
+
+    return place_order
 
 
 @contextmanager
@@ -32,7 +48,7 @@ def with_asyncio(url):
     def wait(coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
-    yield lambda *order: wait(db.execute("INSERT INTO orders (client, number) VALUES (%s, %s)", order))
+    yield lambda *order: wait(db.execute(INSERT, order))
     wait(db.close())
     loop.call_soon_threadsafe(loop.stop)
 
@@ -40,39 +56,76 @@ def with_asyncio(url):
 @contextmanager
 def with_sqlalchemy(url):
     engine = protect(sa.create_engine(url_for(url)))
-    insert = "INSERT INTO orders (client, number) VALUES (%s, %s)"
-    yield transactional(engine)(lambda connection, *order: connection.exec_driver_sql(insert, order))
+    yield transactional(engine)(lambda connection, *order: connection.exec_driver_sql(INSERT, order))
     engine.dispose()
 
 
 @contextmanager
-def with_django(url):
+def plain_sqlalchemy(url):
     def place_order(*order):
-        django_connection(url).cursor().execute("INSERT INTO orders (client, number) VALUES (%s, %s)", order)
-        django_connection(url).close()
+        with engine.begin() as connection:
+            connection.exec_driver_sql(INSERT, order)
 
-    yield place_order
+    engine = sa.create_engine(url_for(url), pool_pre_ping=True)
+    yield retrying(place_order, sa.exc.OperationalError)
+    engine.dispose()
 
 
-def recover(checkout, fault):
-    with Cluster() as cluster, ExitStack() as stack:
-        cluster.primary.query(TABLE)
-        place_order = stack.enter_context(checkout(cluster.url))
-        place_order("before", 0)
-        getattr(cluster.primary, fault)()
-        with ThreadPoolExecutor(CALLERS) as threads:
+def request(url, *order, **options):
+    connection = django_connection(url, **options)
+    try:
+        connection.cursor().execute(INSERT, order)
+    finally:
+        connection.close()
+
+
+@contextmanager
+def with_django(url):
+    yield partial(request, url)
+
+
+@contextmanager
+def plain_django(url):
+    options = {"engine": "django.db.backends", "OPTIONS": {"target_session_attrs": "read-write"}}
+    yield retrying(partial(request, url, **options), django.db.OperationalError)
+
+
+@contextmanager
+def hand_tuned(url):
+    def place_order(*order):
+        with psycopg.connect(url + PRIMARY) as connection:
+            connection.execute(INSERT, order)
+
+    yield retrying(place_order, psycopg.OperationalError, longest=0.1, jitter=1)
+
+
+def logins(node):
+    if node.url.startswith("postgresql"):
+        return node.log().count("connection authorized")
+    return int(node.query("SHOW GLOBAL STATUS LIKE 'Connections'")[0][1])
+
+
+def recover(new_cluster, checkout, fault="kill"):
+    """Also the logins at the standby during the outage."""
+    with new_cluster() as cluster:
+        adapter, (standby,) = adapter_for(cluster.url), cluster.standbys
+        cluster.primary.query(adapter.create_table.format(table=TABLE_NAME))
+        with checkout(cluster.url) as place_order, ThreadPoolExecutor(CALLERS) as threads:
+            place_order("before", 0)
+            before = logins(standby)
+            getattr(cluster.primary, fault)()
             calls = [threads.submit(place_order, "after", number) for number in range(CALLERS)]
             time.sleep(random.uniform(4, 6))  # at random, so that no client's backoff is favoured
+            meanwhile = logins(standby) - before
             cluster.promote()
             for call in calls:
                 call.result()
-        last = cluster.primary.value("SELECT extract(epoch FROM max(written))::float8 FROM orders")
-        return (last - cluster.primary.promoted_at) * 1000
+        last = max(row[-1] for row in standby.query(adapter.select_rows.format(table=TABLE_NAME)))
+        return (float(last) - standby.promoted_at) * 1000, meanwhile
 
 
-def first_connection_past_a_mute_host():
+def past_a_mute_host():
     with Cluster(standbys=0) as cluster:
-        cluster.primary.query(TABLE)
         (mute := cluster.relay()).silence()
         times = []
         for url in (cluster.url, cluster.url, cluster.url_via(mute, cluster.primary)):
@@ -80,26 +133,50 @@ def first_connection_past_a_mute_host():
             with Database(url) as db:
                 db.fetch_value("SELECT 1")
                 times.append(time.perf_counter() - began)
-        return (times[2] - times[1]) * 1000
+        return (times[2] - times[1]) * 1000, 0
 
 
+CLUSTERS = {
+    "PostgreSQL": partial(Cluster, settings={"log_connections": "on"}),
+    "MariaDB": partial(MySQLCluster, flavor="mariadb"),
+    "MySQL": partial(MySQLCluster, flavor="mysql"),
+}
+OURS = {
+    "blocking": with_ridethrough,
+    "asyncio": with_asyncio,
+    "SQLAlchemy": with_sqlalchemy,
+    "Django": with_django,
+}
+PEERS = {
+    "psycopg_pool and a retry loop": retry_loop,
+    "SQLAlchemy and a retry loop": plain_sqlalchemy,
+    "Django and a retry loop": plain_django,
+    "a hand-tuned 100 ms loop": hand_tuned,
+}
 ROWS = {
-    "killed, blocking": lambda: recover(with_ridethrough, "kill"),
-    "killed, asyncio": lambda: recover(with_asyncio, "kill"),
-    "killed, SQLAlchemy": lambda: recover(with_sqlalchemy, "kill"),
-    "killed, Django": lambda: recover(with_django, "kill"),
-    "killed, psycopg_pool with a retry loop": lambda: recover(retry_loop, "kill"),
-    "frozen, blocking": lambda: recover(with_ridethrough, "freeze"),
-    "frozen, asyncio": lambda: recover(with_asyncio, "freeze"),
-    "a mute host's delay to the first connection": first_connection_past_a_mute_host,
+    **{
+        f"{system}, killed, ours, {name}": partial(recover, CLUSTERS[system], OURS[name])
+        for system in CLUSTERS
+        for name in OURS
+    },
+    **{
+        f"PostgreSQL, killed, peer, {name}": partial(recover, CLUSTERS["PostgreSQL"], PEERS[name])
+        for name in PEERS
+    },
+    **{
+        f"{system}, frozen, ours, blocking": partial(recover, CLUSTERS[system], with_ridethrough, "freeze")
+        for system in CLUSTERS
+    },
+    "PostgreSQL, a mute host's delay to the first connection": past_a_mute_host,
 }
 
 if __name__ == "__main__":
     logging.disable()
     for title, measure in ROWS.items():
-        if all(word in title for word in sys.argv[1:]):
-            times = [measure() for _ in range(RUNS)]
+        if is_wanted(title):
+            times, counts = zip(*(measure() for _ in range(RUNS)), strict=True)
+            spread = f"({min(times):,.0f} to {max(times):,.0f})"
             print(
-                f"{title:<48}{statistics.median(times):>7,.0f} ms ({min(times):,.0f} to {max(times):,.0f})",
+                f"{title:<64}{statistics.median(times):>6,.0f} ms {spread:<18}{statistics.median(counts)} logins",
                 flush=True,
             )

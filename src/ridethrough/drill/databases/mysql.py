@@ -15,7 +15,7 @@ from ridethrough.drill.databases.base import ANSWER_WITHIN, LOG_IN_WITHIN, Conne
 from ridethrough.drivers.addresses import tidy
 from ridethrough.drivers.guests import connect_aside
 from ridethrough.drivers.mysql.address import Address, driver_options, parse_address
-from ridethrough.drivers.mysql.connect import _tls, aimed, log_in
+from ridethrough.drivers.mysql.connect import aimed, log_in, tls_options
 from ridethrough.engine.ports import Endpoint
 from ridethrough.lab import MySQLCluster
 from ridethrough.native.blocking import Transaction
@@ -114,7 +114,7 @@ class MySQL:
 
 
 def _connect(address: Address, end: Endpoint, read_timeout: float | None = None) -> Connection:
-    params = aimed(driver_options(address) | _tls(address, "pymysql"), end, "pymysql")
+    params = aimed(driver_options(address) | tls_options(address, "pymysql"), end, "pymysql")
     params |= {"database": address.database or None, "autocommit": True, "read_timeout": read_timeout}
     ends = time.monotonic() + LOG_IN_WITHIN
     return connect_aside(

@@ -89,7 +89,7 @@ def _dialler(address: Address, dialect: MySQL, runtime: SocketRuntime) -> Dial:
         needed = "mysqlclient" if name == "mysqldb" else "'ridethrough[mysql]'"
         raise SetupError(f"MySQL needs its driver: pip install {needed}")
     module = import_module(_MODULES[name])
-    params = driver_options(address) | _tls(address, name)
+    params = driver_options(address) | tls_options(address, name)
     params |= {"autocommit": True, "client_flag": private.MULTI_STATEMENTS}
     if name != "mysqldb" and "password" in params:  # these two would send it as Latin-1
         params["password"] = params["password"].encode().decode("latin-1")
@@ -128,7 +128,7 @@ def _blocking_driver(named: str) -> str:
     return "mysqldb" if not find_spec("pymysql") and find_spec("MySQLdb") else "pymysql"
 
 
-def _tls(address: Address, driver: str) -> dict[str, Any]:
+def tls_options(address: Address, driver: str) -> dict[str, Any]:
     options = address.options
     files = {name: options[f"ssl_{name}"] for name in ("ca", "cert", "key") if f"ssl_{name}" in options}
     mode = options.get("ssl_mode") or ("verify_ca" if "ca" in files else "required" if files else "preferred")
