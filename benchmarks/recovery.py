@@ -176,7 +176,5 @@ if __name__ == "__main__":
         if is_wanted(title):
             times, counts = zip(*(measure() for _ in range(RUNS)), strict=True)
             spread = f"({min(times):,.0f} to {max(times):,.0f})"
-            print(
-                f"{title:<64}{statistics.median(times):>6,.0f} ms {spread:<18}{statistics.median(counts)} logins",
-                flush=True,
-            )
+            median, logged_in = statistics.median(times), statistics.median(counts)
+            print(f"{title:<64}{median:>6,.0f} ms {spread:<18}{logged_in} logins", flush=True)

@@ -61,7 +61,7 @@ CREATE FUNCTION fail(code int) RETURNS int
 """
     direct = _DirectMySQL
     drop_database = "SET lock_wait_timeout = 20; DROP DATABASE {}"
-    mark = re.compile(r"ridethrough_slot VALUES \(\S+, 1, 1")
+    mark = re.compile(r"ridethrough_slot (VALUES \(\S+, 1, 1|SET n)")
     seal = re.compile(r"ridethrough_slot VALUES \(\S+, 0, 0")
     ledger_state = "SELECT * FROM ridethrough_slot"
     conflict = "SELECT fail(1213)"

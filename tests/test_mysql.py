@@ -210,11 +210,12 @@ def test_a_write_to_a_table_that_cannot_roll_back_is_never_run_again(app, direct
                 run(insert("tea", table))
             assert fault.times_fired == 1
         assert direct.value("SELECT count(*) FROM log") == 2 * number
-    with pytest.raises(app.error) as raised:
-        app.transactional(lambda tx: (tx.sql(insert("tea", "log")), tx.sql(app.system.conflict)))
-    assert "may be saved" in str(raised.value.__notes__) and direct.value("SELECT count(*) FROM log") == 5
+    for failing in (app.system.conflict, "SELECT fail(1969)"):  # the second would halve a chunk
+        with pytest.raises(app.error) as raised:
+            app.run_batch(lambda tx, _, sql=failing: (tx.sql(insert("tea", "log")), tx.sql(sql)), [1, 2])
+        assert "may be saved" in str(raised.value.__notes__)
     fault = relay.drop_reply_to("SELECT count")
-    assert app.autocommit("SELECT count(*) FROM log") == [(5,)] and fault.times_fired == 1
+    assert app.autocommit("SELECT count(*) FROM log") == [(6,)] and fault.times_fired == 1
 
 
 @everywhere
@@ -351,6 +352,7 @@ def test_a_commit_in_an_unapplied_relay_log_is_waited_for(cluster, open_app):
 @matrix([], ["blocking"])
 def test_an_account_that_cannot_see_the_relay_log_still_writes_once(cluster, open_app):
     relay, (standby,) = cluster.relay(), cluster.standbys
+    cluster.primary.configure(binlog_format="MIXED")
     cluster.primary.query("CREATE USER app IDENTIFIED BY 'x'; GRANT ALL ON lab.* TO app")
     app = open_app(cluster.url_via(relay, standby).replace(f"root:{cluster.password}", "app:x"))
     app.autocommit(insert("before"))
@@ -546,3 +548,30 @@ def test_what_works_unprotected_still_does(app, direct, database):
         with app.connection.cursor() as cursor:
             cursor.callproc("two")
             assert (cursor.fetchall(), cursor.nextset(), cursor.fetchall()) == (((1,),), 1, ((2,),))
+
+
+@matrix([], ["sqlalchemy-pymysql", "django-persistent"])
+def test_without_the_decorator_what_may_be_saved_is_in_doubt(app, direct, relay):
+    direct.query(f"CREATE PROCEDURE save() BEGIN {insert('tea')}; COMMIT; END")
+    direct.query(f"CREATE PROCEDURE log_error() BEGIN ROLLBACK; {insert('error')}; COMMIT; END")
+    for name in ("save", "log_error"):
+        relay.drop_request("SELECT 'dropped'")
+        with pytest.raises(CommitUnknown):
+            app.transaction(lambda tx, name=name: (tx.sql(f"CALL {name}()"), tx.sql("SELECT 'dropped'")))
+    fault = relay.drop_reply_to("SET @id")
+    app.autocommit("SET @id = place('once')")
+    assert (fault.times_fired, items(direct)) == (1, ["tea", "error", "once"])
+
+
+@matrix([], ["django-persistent"])
+def test_in_autocommit_a_half_run_procedure_or_a_locked_write_is_not_taken_for_undone(app, direct, relay):
+    refuse = "SIGNAL SQLSTATE '45000' SET MYSQL_ERRNO = 1836"
+    direct.query(f"CREATE PROCEDURE half() BEGIN {insert('tea')}; {refuse}; END")
+    with pytest.raises(app.error) as raised:
+        app.autocommit("CALL half()")
+    assert "is saved" in str(raised.value.__cause__.__notes__)
+    app.autocommit("LOCK TABLES orders WRITE")
+    relay.drop_reply_to("INSERT")
+    with pytest.raises(CommitUnknown):
+        app.autocommit(insert("cake"))
+    assert items(direct) == ["tea", "cake"]

@@ -71,3 +71,11 @@ def test_a_dialect_that_does_not_retry(open_db, url, direct, relay):
     with pytest.raises(psycopg2.OperationalError):
         open_db(url.replace("postgresql", "noretry")).execute(INSERT)
     assert (fault.times_fired, items(direct)) == (1, [])
+
+
+def test_an_error_from_commit_that_the_dialect_does_not_know_is_doubt(db, direct, relay, monkeypatch):
+    monkeypatch.setattr(Own, "is_disconnect", lambda self, error: False)
+    fault = relay.drop_reply_to("COMMIT")
+    with pytest.raises(CommitUnknown):
+        db.execute(INSERT)
+    assert (fault.times_fired, items(direct)) == (1, ["tea"])

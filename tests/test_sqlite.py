@@ -238,3 +238,14 @@ def test_sqlalchemy_in_memory_and_its_view_of_the_tables():
     create.with_key("once")()
     create.with_key("once")()
     assert sa.inspect(engine).get_table_names() == ["orders"]
+
+
+def test_a_rollback_on_the_drivers_connection_is_never_reported_as_committed(open_db, url, path):
+    def body(tx):
+        tx.execute(insert("tea"))
+        with contextlib.suppress(sqlite3.IntegrityError):
+            tx.connection.execute("INSERT OR ROLLBACK INTO orders (item) VALUES ('tea')")
+
+    with pytest.raises(UsageError, match="Nothing was committed"):
+        open_db(url).run(body)
+    assert items(path) == []

@@ -9,6 +9,7 @@ from ridethrough.dialects.base import Dialect, Fault
 from ridethrough.engine import encoding
 from ridethrough.engine.errands import Ask, Body, Errand
 from ridethrough.engine.keys import Key, as_key, name_of
+from ridethrough.engine.leftovers import is_partly_saved
 from ridethrough.engine.options import check_callback
 from ridethrough.errors import CommitUnknown, InvalidValue, KeyReused, RetryExhausted, UsageError
 
@@ -111,6 +112,8 @@ class Batch:
         except Exception as error:
             cause = error.last_error if isinstance(error, RetryExhausted) else error
             if len(self.chunk) <= 1 or cause is None or dialect.fault(cause) is not Fault.TOO_BIG:
+                raise
+            if is_partly_saved(error):
                 raise
             self._size, self._successes = len(self.chunk) // 2, 0
             self._successes_to_grow = min(2 * self._successes_to_grow, 64)

@@ -94,8 +94,7 @@ class Call:
         was_dead = failed.is_lost and failed.idle_since is not None
         await transaction.roll_back()
         client.refuse_in_child(self._forks, raised)
-        if transaction.lasts or transaction.canary:
-            raised = await transaction.aftermath(raised, self.lease.line)
+        raised = transaction.explain(raised)
         error = self._transient_cause(transaction, raised)
         if error is None or (self.lease.pinned and self.lease.line is None):
             raise raised

@@ -24,8 +24,8 @@ async def commit(transaction: Transaction) -> None:
     _require_committable(transaction)
     if transaction.barred:
         transaction.pending += transaction.dialect.UNBAR_COMMIT
-    if transaction.canary:  # again, in case a savepoint or a procedure undid it
-        transaction.pending.append(transaction.canary.mark)
+    if transaction.leftovers:
+        transaction.pending += transaction.leftovers.before_commit()
     transaction.wrote |= transaction.line.link.wrote_unseen
     if transaction.wrote or _is_suspect(transaction) or not await _commit_read(transaction):
         await _commit_write(transaction)
@@ -78,7 +78,11 @@ async def execute_unprotected(transaction: Transaction, statement: Statement, is
         transaction.maybe_committed = line.is_lost
     elif line.is_lost:
         raise unknown(transaction.client, None, "it runs outside a transaction, and so the ledger") from error
-    elif statement.text.is_script or not (is_atomic or transaction.dialect.fault(error) is Fault.READ_ONLY):
+    elif (
+        statement.text.is_script
+        or statement.text.may_commit
+        or not (is_atomic or transaction.dialect.fault(error) is Fault.READ_ONLY)
+    ):
         transaction.escaped = True
         error.add_note(
             "This statement runs outside a transaction: what it committed before failing is saved."
@@ -106,6 +110,8 @@ def _require_committable(transaction: Transaction) -> None:
     status = transaction.line.link.status()
     if status is Status.LOST:
         transaction.fail(transaction.line.lost_error())
+    if status is Status.IDLE and transaction.sent:
+        transaction.check_intact()
     if status is Status.BUSY or transaction.savepoint:
         raise UsageError("The body returned while a statement or savepoint was open. Nothing was committed.")
     if status is Status.FAILED:
@@ -194,7 +200,9 @@ async def _settle(transaction: Transaction, receipt: Receipt | None, error: Exce
             raise unknown(client, None, "the ledger has no record to ask about") from error
         transaction.maybe_committed = True
     else:
+        leftovers, transaction.leftovers = transaction.leftovers, None  # no second wait, should this one fail
         committed, server = await settle(client, receipt, transaction.policy.timeout)
+        transaction.leftovers = leftovers
         if committed:
             client.ledger.slots.acknowledge(slot, server, client.now())
         client.reporter.emit(CommitResolved(committed, client.now() - started))

@@ -1,7 +1,6 @@
 """Which transaction or session the running code is inside."""
 
 import asyncio
-import contextlib
 import os
 import threading
 from collections.abc import Mapping
@@ -37,8 +36,10 @@ def enter(database: object, scope: Scope) -> Token[Mapping[object, Scope]]:
 
 
 def leave(entered: Token[Mapping[object, Scope]]) -> None:
-    with contextlib.suppress(ValueError):  # a framework may end a block in a copy of its context
+    try:  # noqa: SIM105 (this is on every transaction's path)
         _scopes.reset(entered)
+    except ValueError:  # a framework may end a block in a copy of its context
+        pass
 
 
 def current(database: object, is_async: bool) -> Scope:

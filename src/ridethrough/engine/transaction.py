@@ -9,15 +9,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ridethrough.dialects.base import Command, Effect, Fault, Receipt, Row, Text
-from ridethrough.engine.canary import Canary
 from ridethrough.engine.client import Lease
+from ridethrough.engine.leftovers import Leftovers
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Reply, Statement, Status, Wanted
-from ridethrough.engine.settle import unknown
 from ridethrough.engine.slots import Book
 from ridethrough.errors import Error, UsageError
-from ridethrough.policy import RetryPolicy, involves_doubt
+from ridethrough.policy import RetryPolicy
 from ridethrough.transient import Transient, classify, diagnose
 
 if TYPE_CHECKING:
@@ -47,9 +46,7 @@ class Transaction:
     marked = False
     escaped = False
     """Some of its work may be saved already, so it must not run again."""
-    lasts = False
-    """It wrote to a table that does not roll back."""
-    canary: Canary | None = None
+    leftovers: Leftovers | None = None
     maybe_committed = False
     """It is declared idempotent, and the reply to its COMMIT was lost."""
     slot_refused = False
@@ -123,17 +120,24 @@ class Transaction:
         had_written, effect = self.wrote, await self.effect_of(text)
         if effect and (text.writes or Effect.WRITES in effect):
             self.wrote = True
-            self.lasts |= Effect.LASTS in effect
+            if Effect.LASTS in effect:
+                self._note_lasting_write()
         if not text.may_commit or self.doom:
             return ()
         self.expect_write()
         self.begin()
-        if receipt := self.receipt():
-            self.canary = self.canary or Canary(self.client, self.book, receipt)
-            self.pending.append(self.canary.mark)
-            return [self.canary.check] * had_written
-        self.lasts = not self.options.read_only  # with no ledger, nothing can tell
-        return ()
+        if (receipt := self.receipt()) is None:
+            self._note_lasting_write()  # with no ledger, nothing can tell
+            return ()
+        self.leftovers = self.leftovers or Leftovers(self.client)
+        mark, check = self.leftovers.set_canary(self.book, receipt)
+        self.pending.append(mark)
+        return [check] * had_written
+
+    def _note_lasting_write(self) -> None:
+        if not (self.options.idempotent or self.options.read_only):
+            self.leftovers = self.leftovers or Leftovers(self.client)
+            self.leftovers.note_lasting_write()
 
     async def ask(self, command: Command) -> Row:
         return self.line.link.row((await self.execute(command))[0])
@@ -200,8 +204,15 @@ class Transaction:
             self.doom = self.doom or error
         self.fail(error)
 
-    async def run_foreign(self, operation: Callable[[], Awaitable[T]]) -> T:
-        """Let the driver do something of its own inside this transaction."""
+    async def run_foreign(self, operation: Callable[[], Awaitable[T]], text: Text | None = None) -> T:
+        """Let the driver do something of its own inside this transaction. `text` is its SQL's, if seen."""
+        if text:
+            afterwards = await self.look_into(text)
+            self.before_statement(b"", text)
+            try:
+                return await self.run_foreign(operation)
+            finally:
+                self.pending += afterwards
         if self.doom and (self.escaped or isinstance(self.doom, Error)):
             raise self.doom
         await self.flush()
@@ -348,29 +359,17 @@ class Transaction:
             pass
         finally:
             self.abandon()
-
-    async def aftermath(self, raised: Exception, line: Line | None) -> Exception:
-        """After a rollback: the error to go on with, which says so if some of the work was not undone."""
-        canary, self.canary = self.canary, None
-        if not (self.lasts or canary) or self.phase is Phase.COMMITTED or involves_doubt(raised):
-            return raised
-        if self.lasts and self.options.idempotent:
-            return raised
-        if self.lasts:
-            why = (
-                "it wrote to a table that cannot roll back, or called a procedure with no ledger to watch it"
+        if self.leftovers:
+            await self.leftovers.inquire(
+                self.line if self.lease.line is self.line else None, self.policy.timeout
             )
-        elif canary and await canary.may_have_committed(line, self.policy.timeout):
-            why = "a procedure committed it part of the way through"
-        else:
-            return raised
-        self.escaped = True
-        if not self.line.is_lost:
-            raised.add_note(f"Part of this transaction may be saved, so it was not run again: {why}.")
-            return raised
-        doubt = unknown(self.client, None, f"its connection was lost, and {why}")
-        doubt.__cause__ = raised
-        return doubt
+            self.escaped |= bool(self.leftovers.reason)
+
+    def explain(self, raised: Exception) -> Exception:
+        """After a rollback: the error to go on with, which says so if some of the work was not undone."""
+        return (
+            self.leftovers.explain(raised, self.line.is_lost) if self.leftovers and self.escaped else raised
+        )
 
     async def restart(self) -> None:
         """Undo all that was sent, and begin again on the same line."""
@@ -399,8 +398,8 @@ class Transaction:
         self.client.ledger.slots.give_back(self.slot)
         if phase is Phase.COMMITTED:
             self.client.reporter.counts["transactions"] += 1
-            if self.canary and self.wrote:
-                self.canary.note_commit(self.line)
+            if self.leftovers and self.wrote:
+                self.leftovers.note_commit(self.line)
 
     async def _is_demotion(self, error: Exception) -> bool:
         """Whether the server has changed its role. The user's own READ ONLY gives the same error."""

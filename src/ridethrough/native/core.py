@@ -259,14 +259,7 @@ def lend(transaction: Transaction) -> Any:
 
     async def run_in_turn(operation: Callable[[], Awaitable[T]], text: Text | None = None) -> T:
         require_turn(transaction)
-        if text is None:
-            return await transaction.run_foreign(operation)
-        afterwards = await transaction.look_into(text)
-        transaction.before_statement(b"", text)
-        try:
-            return await transaction.run_foreign(operation)
-        finally:
-            transaction.pending += afterwards
+        return await transaction.run_foreign(operation, text)
 
     require_turn(transaction)
     transaction.lend()

@@ -5,6 +5,8 @@ from typing import Protocol
 from ridethrough.engine.ports import Runtime
 
 READ, WRITE = 1, 2
+CHECK_EVERY = 0.02
+"""How often a wait that nothing can cut asks whether it should give up."""
 
 
 class SocketRuntime(Runtime, Protocol):

@@ -13,7 +13,7 @@ from sqlalchemy.engine import Engine
 from ridethrough.coroutines import drive
 from ridethrough.dialects.base import Dialect
 from ridethrough.drivers.base import Address
-from ridethrough.drivers.guests import connect_aside
+from ridethrough.drivers.logins import connect_aside
 from ridethrough.engine.ports import Endpoint, Link
 from ridethrough.runtime.base import SocketRuntime
 from ridethrough.runtime.threads import THREADS

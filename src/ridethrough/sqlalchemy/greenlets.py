@@ -11,13 +11,12 @@ from typing import Any, TypeVar
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from ridethrough.coroutines import drive
-from ridethrough.drivers import guests
+from ridethrough.drivers import logins
 from ridethrough.engine.ports import Signal
+from ridethrough.runtime.base import CHECK_EVERY
 from ridethrough.runtime.tasks import TASKS
 
 T = TypeVar("T")
-
-_CHECK_EVERY = 0.02
 
 
 class _Signal:
@@ -44,7 +43,7 @@ GREENLETS = Greenlets()
 
 
 def connect_in_task(connect: Callable[[], T], give_up: Callable[[], bool], timed_out: Exception) -> T:
-    return await_only(guests.connect_in_task(greenlet_spawn(connect), give_up, timed_out, 0))
+    return await_only(logins.connect_in_task(greenlet_spawn(connect), give_up, timed_out, 0))
 
 
 class LinkOnLoop:
@@ -79,7 +78,7 @@ def run_on(loop: asyncio.AbstractEventLoop, own_loop: bool, work: Coroutine[Any,
         done = threading.Event()
         future = asyncio.run_coroutine_threadsafe(greenlet_spawn(drive, work), loop)
         future.add_done_callback(lambda _: done.set())
-        while not done.wait(_CHECK_EVERY):
+        while not done.wait(CHECK_EVERY):
             if loop.is_closed():
                 raise ConnectionAbortedError("the application's event loop has closed")
         return future.result()

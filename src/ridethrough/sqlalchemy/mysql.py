@@ -12,7 +12,7 @@ from sqlalchemy.util import await_only
 
 from ridethrough.dialects.mysql import MySQL
 from ridethrough.drivers.addresses import tidy
-from ridethrough.drivers.guests import connect_aside
+from ridethrough.drivers.logins import connect_aside
 from ridethrough.drivers.mysql.address import Address, address_from, driver_options, parse_address
 from ridethrough.drivers.mysql.connect import aimed, log_in
 from ridethrough.drivers.mysql.guest import MySQLGuestLink

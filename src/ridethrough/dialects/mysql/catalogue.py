@@ -42,12 +42,15 @@ async def effects(ask: Ask, names: frozenset[str]) -> Mapping[str, Effect]:
         for kind, name, definition in found:
             inside = names_in(definition or "")
             may_write = kind == "function" or (kind == "view" and not definition)  # hidden: it may call one
-            effect = Effect.LASTS if kind == "lasts" else Effect.WRITES if may_write else Effect.NONE
+            # A canary that is rolled back cannot show the commit that follows.
+            words = {each.lower() for each in inside}
+            lasts = kind == "lasts" or ("rollback" in words and bool({"commit", "transaction"} & words))
+            effect = Effect.LASTS if lasts else Effect.WRITES if may_write else Effect.NONE
             # Reading a table runs none of its triggers.
             passes_on = Effect.LASTS | Effect.WRITES if kind == "view" else Effect.LASTS
             for spelled in [name.lower() + CALLED, *[name.lower()] * (kind != "function")]:
                 own[spelled] = own.get(spelled, Effect.NONE) | effect
-                leads_to.append((spelled, {each.lower() for each in inside}, passes_on))
+                leads_to.append((spelled, words, passes_on))
             new |= inside - asked
         asked |= new
     for _ in leads_to:

@@ -86,14 +86,20 @@ class LedgerTables(KeyTables):
         )
 
     def mark(self, receipt: Receipt) -> Command:
-        checks = [(IS_WRITABLE, errors.READ_ONLY), (self._is_marked(receipt), errors.REFUSED)]
-        if receipt.count == 1:  # a locking read, to see past an old snapshot. Purge moves the horizon first.
-            is_new_here = (
-                f"(SELECT ledger = '{receipt.ledger}' AND horizon <= {_born(receipt.slot)} "
-                f"FROM {self._ledger} WHERE one = 1 LOCK IN SHARE MODE)"
+        if receipt.count > 1:
+            # SYSDATE makes binlog_format=MIXED log the row, which a seal needs to be able to stop an applier.
+            sql = (
+                f"UPDATE {self._slot} SET n = {receipt.count}, touched = UNIX_TIMESTAMP(SYSDATE()) * 1000 "
+                f"WHERE id = x'{receipt.slot}' AND is_open = 1 AND n = {receipt.count - 1}"
             )
-            checks.append((is_new_here, errors.REFUSED))
-        return command("mark", self._raise(receipt, "n + 1"), _check(*checks))
+            return Command("mark", sql.encode() + _ONE_ROW_CHANGED)
+        # A locking read, to see past an old snapshot. A purge moves the horizon first, and deletes second.
+        is_new_here = (
+            f"(SELECT ledger = '{receipt.ledger}' AND horizon <= {_born(receipt.slot)} "
+            f"FROM {self._ledger} WHERE one = 1 LOCK IN SHARE MODE)"
+        )
+        is_ours = f"{self._is_marked(receipt)} AND {is_new_here}"
+        return command("mark", self._raise(receipt, "n + 1"), _check(_WRITABLE, (is_ours, errors.REFUSED)))
 
     def canary(self, receipt: Receipt) -> Command:
         return command("canary", "SET autocommit = 0", self._raise(receipt, str(receipt.count)))
@@ -108,7 +114,7 @@ class LedgerTables(KeyTables):
         )
         seal = command(
             "seal",
-            _check((IS_WRITABLE, errors.READ_ONLY), (is_current, errors.FORMER)),
+            _check(_WRITABLE, (is_current, errors.FORMER)),
             # It always changes the row, so that its COMMIT waits for the standby as any other does.
             f"INSERT INTO {self._slot} VALUES (x'{receipt.slot}', 0, 0, {self.NOW}) "
             f"ON DUPLICATE KEY UPDATE is_open = 0, touched = GREATEST(touched + 1, {self.NOW})",
@@ -204,3 +210,7 @@ def _check(*checks: tuple[str, str]) -> str:
     """Plain SQL has no SIGNAL with a condition. A mode that does not exist is an error that quotes it."""
     failures = " ".join(f"WHEN ({condition}) IS NOT TRUE THEN '{message}'" for condition, message in checks)
     return f"SET SESSION sql_mode = CASE {failures} ELSE @@session.sql_mode END"
+
+
+_WRITABLE = (IS_WRITABLE, errors.READ_ONLY)  # an administrator's rights override read_only
+_ONE_ROW_CHANGED = b";\n" + _check(_WRITABLE, ("ROW_COUNT() = 1", errors.REFUSED)).encode()

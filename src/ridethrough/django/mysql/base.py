@@ -9,7 +9,7 @@ from ridethrough.dialects.base import Dialect
 from ridethrough.dialects.mysql import MySQL
 from ridethrough.django.connector import Connector
 from ridethrough.django.wrapper import Protected
-from ridethrough.drivers.guests import connect_aside
+from ridethrough.drivers.logins import connect_aside
 from ridethrough.drivers.mysql.address import Address, address_from
 from ridethrough.drivers.mysql.connect import aimed, log_in
 from ridethrough.drivers.mysql.guest import MySQLGuestLink

@@ -10,7 +10,7 @@ from ridethrough.deadlines import current_deadline, deadline_exceeded
 from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Dialect
 from ridethrough.django.connector import Connector
-from ridethrough.drivers.guests import connect_aside
+from ridethrough.drivers.logins import connect_aside
 from ridethrough.drivers.postgresql_guests import libpq_params
 from ridethrough.drivers.psycopg.address import Address, address_from, libpq_options
 from ridethrough.drivers.psycopg.connect import dialler

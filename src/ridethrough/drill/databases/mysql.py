@@ -13,7 +13,7 @@ import pymysql
 from ridethrough.dialects.mysql.roles import IS_WRITABLE
 from ridethrough.drill.databases.base import ANSWER_WITHIN, LOG_IN_WITHIN, Connection, Host, Role, query
 from ridethrough.drivers.addresses import tidy
-from ridethrough.drivers.guests import connect_aside
+from ridethrough.drivers.logins import connect_aside
 from ridethrough.drivers.mysql.address import Address, driver_options, parse_address
 from ridethrough.drivers.mysql.connect import aimed, log_in, tls_options
 from ridethrough.engine.ports import Endpoint

@@ -126,8 +126,9 @@ class DbapiLink:
             self._cursors.popitem()[1].close()
         try:
             (self.connection.commit if commit else self.connection.rollback)()
-        except Exception:
-            self._is_cut |= not commit  # only closing it is sure to roll back now
+        except Exception as error:
+            # Unless the server says that it rolled back, the outcome is as open as if the reply were lost.
+            self._is_cut |= not (commit and self._dialect.confirms_rollback(error))
             raise
         self._status, self._failure, self.wrote_unseen = Status.IDLE, None, False
 

@@ -10,10 +10,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ridethrough.engine.ports import Runtime, Signal
+from ridethrough.runtime.base import CHECK_EVERY
 
 T = TypeVar("T")
-
-_CHECK_EVERY = 0.02
 
 
 class Abandoned(Exception):
@@ -62,7 +61,7 @@ class Aside(InPlace):
         while not outcome.done():
             if self._abandoned or (give_up and give_up()):
                 raise Abandoned
-            await signal.wait(_CHECK_EVERY if give_up else float("inf"))
+            await signal.wait(CHECK_EVERY if give_up else float("inf"))
         result: T = outcome.result()
         return result
 

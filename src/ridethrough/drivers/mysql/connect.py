@@ -14,7 +14,7 @@ from typing import Any
 
 from ridethrough.dialects.mysql import MySQL, errors
 from ridethrough.drivers.base import Driver
-from ridethrough.drivers.guests import connect_aside, connect_in_task
+from ridethrough.drivers.logins import connect_aside, connect_in_task
 from ridethrough.drivers.mysql import private
 from ridethrough.drivers.mysql.address import Address, driver_options, parse_address
 from ridethrough.drivers.mysql.native import NativeMySQLLink

@@ -103,16 +103,19 @@ class MySQLLink:
         self._course = course = read_course(statement.template)
         ends = ends and statement.is_buffered and course.text.is_query and course.is_one
         self._before, self._after = tuple(commands), [COMMIT] * ends
-        results += [None] * len(commands)
+        leading = [None] * len(commands)
         commands.clear()
         try:
             await self._make_way()
             result = await self._execute(statement)
+        except Exception as error:
+            results += leading * (error is not self.wire.commands_error)
+            raise
         finally:
             unsent, self._course, self._before = list(self._before), None, ()
             ends, self._after = ends and not self._after, ()
             await self._flush(unsent, [])  # the driver refused the parameters, or had no rows to send
-        results.append(result)
+        results += [*leading, result]
         if ends:
             await self._wait(self.wire.read_commands([COMMIT]))
             results.append(None)

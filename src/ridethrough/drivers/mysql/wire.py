@@ -21,7 +21,8 @@ from ridethrough.transient import diagnose
 _JOIN = b";\n"
 _BEGIN = begin()
 _AUTOCOMMIT = Command("autocommit", b"SET autocommit = 1")
-_NO_AUTOCOMMIT = Command("canary", b"SET autocommit = 0")  # named for the other command that does this
+_NO_AUTOCOMMIT = Command("no_autocommit", b"SET autocommit = 0")
+_TURN_AUTOCOMMIT_OFF = ("no_autocommit", "canary")
 _IN_TRANSACTION = 1568
 _LIMITS = Command("limits", b"SELECT @@max_allowed_packet, @@innodb_rollback_on_timeout")
 
@@ -33,6 +34,8 @@ class Wire:
         self.tether.keep_alive()
         self.failure: Exception | None = None
         """The server has rolled back, so what is sent next would be committed without what came before."""
+        self.commands_error: Exception | None = None
+        """The latest that was a command's, and not a statement's."""
         self.last_sql = b""
         self.insert_id = 0
         self.in_block = False
@@ -52,7 +55,7 @@ class Wire:
 
     @property
     def autocommit(self) -> bool:
-        with contextlib.suppress(self.driver.errors.Error):  # mysqlclient's, once it is closed
+        if not self.tether.is_cut:  # mysqlclient's cannot be asked once it is closed
             self._autocommit = self._owes_autocommit or bool(self.driver.connection.get_autocommit())
         return self._autocommit
 
@@ -71,7 +74,7 @@ class Wire:
         if commands[0].name == "rollback":
             await self._drop_results()
         await self._get_ready(undoes=commands[0].name in ("rollback", "rollback_to"))
-        own, skips_begin = self._owed(commands), self._begins_by_itself
+        own, skips_begin = self._owed(commands), _BEGIN in commands and self._begins_by_itself
         if sent := [each for each in (*own, *commands) if not (skips_begin and each is _BEGIN)]:
             await self._write(_JOIN.join(each.sql for each in sent), several=True, first=sent[0])
         is_first = True
@@ -107,7 +110,8 @@ class Wire:
                 _JOIN.join([*(each.sql for each in before), sql]), several=True, first=before[0]
             )
             await self.read_commands(before, is_first=True)
-        self.is_open |= self._begins_by_itself and not (course.only_sets or course.text.commits)
+        if not (self.is_open or course.only_sets or course.text.commits):
+            self.is_open = self._begins_by_itself
         self.has_streamed |= unbuffered
         try:
             if before:
@@ -145,7 +149,7 @@ class Wire:
             if self._owed_begin:
                 return []
         before = [*self._owed(before), *before]
-        if self._begins_by_itself and _BEGIN in before:
+        if _BEGIN in before and self._begins_by_itself:
             self.is_open = True
             before.remove(_BEGIN)
         return before
@@ -230,8 +234,8 @@ class Wire:
             owed.append(_AUTOCOMMIT)
         if self._owed_begin:
             owed, self._owed_begin = [*owed, self._owed_begin], None
-        if any(each.name == "canary" for each in coming) and self.autocommit:
-            self._borrows_autocommit = True
+        for each in coming:
+            self._borrows_autocommit |= each.name in _TURN_AUTOCOMMIT_OFF and self.autocommit
         return owed
 
     @property
@@ -290,7 +294,7 @@ class Wire:
                 self._has_written = True
             case "rollback_to":
                 self.failure = None
-            case "canary":
+            case "canary" | "no_autocommit":
                 self._owes_autocommit, self._borrows_autocommit = self._borrows_autocommit, False
             case "autocommit":
                 self._owes_autocommit = False
@@ -298,13 +302,13 @@ class Wire:
                 self._largest, self._timeout_rolls_back = int(result.rows[0][0]), bool(int(result.rows[0][1]))
 
     async def _note_failed(self, command: Command, error: Exception) -> None:
-        earlier = self.failure
+        earlier, self.commands_error = self.failure, error
         self.note_error(error)
         if self.tether.is_cut:
             return
         if command.name == "commit":
             self.failure = error if errors.confirms_rollback(error) else None
-        elif command.name in ("canary", "begin"):
+        elif command.name in ("begin", *_TURN_AUTOCOMMIT_OFF):
             self._note_done(command, None)
             self.failure = error
         elif self.is_open and not command.answers:  # what was to follow it has not run

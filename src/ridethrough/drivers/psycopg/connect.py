@@ -15,9 +15,8 @@ from ridethrough.drivers.psycopg import private
 from ridethrough.drivers.psycopg.address import Address, parse_address
 from ridethrough.drivers.psycopg.link import PsycopgLink
 from ridethrough.engine.ports import Dial, Endpoint
-from ridethrough.runtime.base import READ, WRITE, SocketRuntime
+from ridethrough.runtime.base import CHECK_EVERY, READ, WRITE, SocketRuntime
 
-_CHECK_EVERY = 0.02
 _CODE = re.compile(r":  (?=[A-Z]*[0-9])([0-9A-Z]{5}): ")
 
 
@@ -53,7 +52,7 @@ async def _log_in(pgconn: PGconn, runtime: SocketRuntime, give_up: Callable[[], 
         if state == pq.PollingStatus.FAILED or pgconn.status == pq.ConnStatus.BAD:
             raise _refusal(pgconn)
         events = READ if state == pq.PollingStatus.READING else WRITE
-        while not await runtime.ready(pgconn.socket, events, _CHECK_EVERY):
+        while not await runtime.ready(pgconn.socket, events, CHECK_EVERY):
             if give_up():
                 raise psycopg.errors.ConnectionTimeout("connection timeout expired")
         state = pgconn.connect_poll()

@@ -66,6 +66,11 @@ class SQLiteLink(_Link):
         return SQLiteTarget(self, SQLITE, table, columns)
 
     def _run_statement(self, statement: DbapiStatement | DriverCall) -> Fetched | None:
+        parts = statement.parts() if isinstance(statement, SQLiteStatement) else [statement]
+        results = [self._run_one(each) for each in parts]
+        return results[0]
+
+    def _run_one(self, statement: DbapiStatement | DriverCall) -> Fetched | None:
         run = super()._run_statement
         # With the write lock held, nothing but COMMIT waits.
         holds_lock = self._is_in_transaction() and not self._read_only

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ridethrough.dialects.plain import NOT_CODE
+from ridethrough.dialects.sqlite import SQLITE
 from ridethrough.drivers.dbapi.statement import DbapiStatement
 
 _PLACEHOLDER = re.compile(rf"({NOT_CODE.pattern})|%s\b|%\((\w+)\)s", re.DOTALL)
@@ -23,9 +24,13 @@ class SQLiteStatement(DbapiStatement):
             return cursor.executemany(_in_qmarks(sql), map(_bindable, self.params))
         if self.params is not None:
             return cursor.execute(_in_qmarks(sql), _bindable(self.params))
-        for each in _split(sql) if self.text.is_script else [sql]:  # executescript would commit
-            cursor.execute(each)
-        return cursor
+        return cursor.execute(sql)
+
+    def parts(self) -> list["SQLiteStatement"]:
+        """A script's statements, since executescript would commit."""
+        if not self.text.is_script or self.params is not None:
+            return [self]
+        return [SQLiteStatement(SQLITE, each, None) for each in _split(self.template.decode())]
 
 
 @lru_cache(maxsize=512)

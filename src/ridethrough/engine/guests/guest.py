@@ -63,7 +63,7 @@ class Guest:
         if self.unmanaged or text.controls_transaction or (text.commits and self.in_transaction):
             await self._run_unmanaged(work)
         elif transaction := self.transaction and self._ours():
-            await transaction.run(work, strict=self.unit is not None)
+            await self._run_in(transaction, work)
         else:
             await self._run_first(work)
         self.lease.pinned |= text.may_set_state
@@ -127,7 +127,10 @@ class Guest:
         except Exception as error:
             if isinstance(error, CommitUnknown):
                 _note_saved()
+            failed = self.transaction
             await self.roll_back(None)
+            if failed and (final := failed.explain(error)) is not error:
+                raise final from error
             raise
         except BaseException:
             self._abandon()
@@ -263,10 +266,21 @@ class Guest:
             idempotent=wanted.idempotent,
         )
 
+    async def _run_in(self, transaction: GuestTransaction, work: Work) -> None:
+        try:
+            await transaction.run(work, strict=self.unit is not None)
+        except Exception as error:
+            if not (transaction.leftovers and transaction.line.is_lost):
+                raise
+            self._failure = error
+            await transaction.roll_back()
+            final = transaction.explain(error)
+            raise final from final.__cause__
+
     async def _run_first(self, work: Work) -> None:
         """A statement outside a transaction, or the first of one, can run again on another connection."""
         if adopted := await self._adopt():
-            await adopted.run(work, strict=self.unit is not None)
+            await self._run_in(adopted, work)
             return
         budget = self._budget()
         line = await self._live_line(budget)
@@ -317,7 +331,7 @@ class Guest:
                 is_atomic = work.is_plain and not text.may_commit  # executemany commits row by row
                 statement.deliver(await execute_unprotected(transaction, statement, is_atomic))
                 return
-            if work.text.writes or work.text.is_query or work.text.is_script or not work.is_plain:
+            if text.writes or text.is_query or text.is_script or text.names or not work.is_plain:
                 await execute_alone(transaction, statement, statement.deliver)
                 return
             # SET, SHOW and the like commit nothing, and some mean something else inside a transaction.
@@ -341,7 +355,9 @@ class Guest:
         line = self.lease.require_line()
         link = link_of(line)
         ends = work.text.controls_transaction or work.text.commits
-        may_commit = ends or (work.text.writes and link.status() is Status.IDLE)
+        may_commit = ends or (
+            work.text.writes and (link.status() is Status.IDLE or (link.bars_ledger and link.mode() is None))
+        )
         if ends:
             self._require_may_commit()
             if self.transaction and self.transaction.doom and work.text.commits:
@@ -368,7 +384,7 @@ class Guest:
         except Exception as error:
             if may_commit and line.is_lost:
                 raise unknown(
-                    self.client, None, "the program sent its own COMMIT, which has no mark"
+                    self.client, None, "the program's own statement committed, with no mark"
                 ) from error
             raise
 

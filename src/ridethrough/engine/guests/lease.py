@@ -30,10 +30,6 @@ def connecting_within(budget: Budget) -> Iterator[None]:
         _budget.reset(reset)
 
 
-def shared_budget() -> Budget | None:
-    return _budget.get()
-
-
 async def connect(client: Client, policy: RetryPolicy) -> Line:
     """A new line to the current primary, for a framework to keep."""
     budget = _budget.get() or Budget(policy, client.now())

@@ -108,15 +108,6 @@ class Unit:
             )
         return result
 
-    async def aftermath(self, raised: Exception) -> Exception | None:
-        """The error that ends the call, if a rollback left some of the work in place."""
-        for transaction in self.transactions:
-            error = await transaction.aftermath(raised, None)
-            if transaction.escaped:
-                self.note_saved()
-                return error
-        return None
-
     def transient_cause(self, raised: Exception) -> Exception | None:
         if self.saved:
             if not involves_doubt(raised):
@@ -164,9 +155,11 @@ async def _rerun(
         except Exception as error:
             unit.failed = True
             client.refuse_in_child(forks, error)
-            cause = unit.transient_cause(error) if client.dialect.RETRIES else None
-            if cause and (final := await unit.aftermath(error)):
+            if escaped := next((each for each in unit.transactions if each.escaped), None):
+                unit.note_saved()
+                final = escaped.explain(error)
                 raise final from final.__cause__
+            cause = unit.transient_cause(error) if client.dialect.RETRIES else None
             if cause is None:
                 if carried.restores_on_failure and not unit.saved:
                     carried.restore()
