@@ -1,5 +1,6 @@
 """Each page's examples run in order, as one program."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -35,3 +36,27 @@ def test_the_readmes_example_needs_no_server(tmp_path):
         [sys.executable, "-c", PAGES["README.md"]], env=environment, cwd=tmp_path, capture_output=True
     )
     assert done.stdout == b"receipt for tea\n", done.stderr
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).strip().lower().replace(" ", "-") for heading in headings}
+
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs/api.md").read_text()
+    modules = ("ridethrough", "ridethrough.sqlalchemy", "ridethrough.django")
+    names = [name for module in modules for name in importlib.import_module(module).__all__]
+    assert [name for name in names if not re.search(rf"`@?{name}\b", reference)] == []
+
+
+def test_importing_loads_no_driver_or_framework():
+    heavy = "psycopg psycopg2 asyncpg pymysql MySQLdb aiomysql pyodbc sqlite3 sqlalchemy django opentelemetry"
+    program = f"import sys, ridethrough; print(*set({heavy.split()}) & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []

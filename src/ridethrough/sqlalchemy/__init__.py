@@ -1,4 +1,4 @@
-"""SQLAlchemy 2.0 and 2.1 on psycopg, psycopg2 and asyncpg."""
+"""SQLAlchemy 2.0 and 2.1."""
 
 from ridethrough.sqlalchemy.decorator import run_batch, transactional
 from ridethrough.sqlalchemy.protection import on_commit, protect, resolve, stats, url
