@@ -4,9 +4,10 @@ import contextlib
 import re
 import threading
 
+import MySQLdb.cursors
 import pytest
 import sqlalchemy as sa
-from apps import MYSQL_APPS, MYSQL_FRAMEWORKS, NATIVE, matrix
+from apps import MYSQL_APPS, MYSQL_FRAMEWORKS, NATIVE, DjangoApp, matrix
 from support import BRIEF, in_thread, items, of_type
 
 from ridethrough import (
@@ -575,3 +576,25 @@ def test_in_autocommit_a_half_run_procedure_or_a_locked_write_is_not_taken_for_u
     with pytest.raises(CommitUnknown):
         app.autocommit(insert("cake"))
     assert items(direct) == ["tea", "cake"]
+
+
+@matrix([], ["sqlalchemy-pymysql"])
+def test_a_procedure_on_a_raw_cursor_cannot_roll_back_earlier_work_unnoticed(app, direct):
+    direct.query("CREATE PROCEDURE undo_all() ROLLBACK")
+
+    def body(session):
+        session.execute(sa.text(insert("first")))
+        session.connection().connection.cursor().callproc("undo_all")
+        session.execute(sa.text(insert("second")))
+
+    with pytest.raises(UsageError, match="procedure rolled back"):
+        app.with_session(body)
+    assert items(direct) == []
+
+
+@pytest.mark.parametrize(("system_name", "front_end"), [("mariadb", "django-persistent")])
+def test_django_with_unbuffered_cursors(url, direct, front_end):
+    options = {"OPTIONS": {"cursorclass": MySQLdb.cursors.SSCursor}}
+    with contextlib.closing(DjangoApp(url, options)) as app:
+        assert app.autocommit(insert("tea") + " RETURNING id") == [(1,)]
+    assert items(direct) == ["tea"]

@@ -1,11 +1,14 @@
 """tx.queue, on every database that has a server."""
 
+import asyncio
 import contextlib
 
 import psycopg
 import pymysql
 import pytest
 from support import items
+
+import ridethrough
 
 pytestmark = pytest.mark.parametrize("system_name", ["postgresql", "mariadb", "mysql"])
 
@@ -74,3 +77,36 @@ def test_a_savepoint_answers_for_what_was_queued_in_it(db, direct):
 
     db.run(body)
     assert items(direct) == ["kept", "also kept"]
+
+
+def test_parameters_are_taken_as_they_are_at_the_call(url, direct):
+    def body(tx):
+        buffer = bytearray(b"ab")
+        tx.queue("INSERT INTO orders (item) VALUES (length(%s))", (buffer,))
+        buffer += b"cd"
+
+    with ridethrough.Database(url) as db:
+        db.run(body)
+    assert items(direct) == ["2"]
+
+
+def test_a_task_cannot_queue_once_the_function_has_returned(url, direct, relay):
+    async def straggle(tx):
+        await asyncio.to_thread(fault.wait)
+        try:
+            await tx.queue(INSERT, ("late",))
+        finally:
+            fault.release()
+
+    async def body(tx):
+        tx.queue(INSERT, ("tea",))
+        return [asyncio.create_task(straggle(tx))]
+
+    async def main():
+        async with ridethrough.AsyncDatabase(url) as db:
+            with pytest.raises(ridethrough.UsageError, match="being committed"):
+                await (await db.run(body))[0]
+
+    fault = relay.hold_reply_to("COMMIT")
+    asyncio.run(main())
+    assert items(direct) == ["tea"]

@@ -249,3 +249,13 @@ def test_a_rollback_on_the_drivers_connection_is_never_reported_as_committed(ope
     with pytest.raises(UsageError, match="Nothing was committed"):
         open_db(url).run(body)
     assert items(path) == []
+
+
+def test_the_drivers_connection_does_not_overtake_the_queue(open_db, url, path):
+    def body(tx):
+        connection = tx.connection
+        tx.queue("DELETE FROM orders")
+        connection.execute("INSERT INTO orders (item) VALUES ('tea')")
+
+    open_db(url).run(body)
+    assert items(path) == ["tea"]

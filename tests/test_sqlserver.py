@@ -380,6 +380,16 @@ def test_procedures_that_leave_a_transaction_open_or_roll_it_back(app, endpoint)
 
 
 @everywhere
+def test_a_procedure_cannot_end_its_callers_transaction_unnoticed(app, endpoint, relay):
+    endpoint.procedures = {"commits": [insert("no"), "COMMIT"], "restarts": ["ROLLBACK", "BEGIN TRAN"]}
+    fault = relay.drop_reply_to("EXEC commits")
+    for name in endpoint.procedures:
+        with pytest.raises(ERROR, match="266"):
+            app.transactional(lambda tx, name=name: (tx.sql(insert("first")), tx.sql(f"EXEC {name}")))
+    assert (fault.times_fired, items(endpoint)) == (1, [])
+
+
+@everywhere
 def test_an_error_in_a_later_result_fails_the_transaction(app, server):
     def body(tx):
         with pytest.raises(ERROR, match="8134"):

@@ -27,11 +27,13 @@ _REWRITES = {
 
 
 def statements(batch):
-    """Each statement between semicolons, with the condition of its IF, or of a WHILE that runs once."""
+    """Each statement between semicolons, with the condition of its IF, or of a WHILE that may run ten times."""
     for text in _STATEMENT.findall(batch):
         if text := re.sub(rf"({_LITERAL})|{_COMMENT}", r"\1", text, flags=re.DOTALL).strip():
             guarded = _IF.fullmatch(text) or _IF_ABSENT.fullmatch(text)
-            yield guarded.groups() if guarded else (None, text)
+            yield from [guarded.groups() if guarded else (None, text)] * (
+                10 if text[:6].upper() == "WHILE " else 1
+            )
 
 
 def to_sqlite(statement):

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 
 async def commit(transaction: Transaction) -> None:
+    transaction.is_ending = True
     if transaction.is_open and not (transaction.doom or transaction.sent or transaction.queued):
         transaction.end(Phase.COMMITTED)
     if transaction.phase is Phase.COMMITTED:

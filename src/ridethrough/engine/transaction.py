@@ -40,6 +40,8 @@ class Transaction:
     queries = 0
     """A hash of the statements that looked like reads."""
     sent = False
+    is_ending = False
+    """The body has returned, and a task that it left behind must add nothing."""
     lent = False
     """The body has the driver's connection, so we do not see all its SQL."""
     barred = False

@@ -18,7 +18,7 @@ from ridethrough.engine.reporter import OnEvent
 from ridethrough.engine.savepoints import require_turn
 from ridethrough.errors import UsageError
 from ridethrough.native import bulk
-from ridethrough.native.core import Core, Plan
+from ridethrough.native.core import Core, Plan, lend
 from ridethrough.native.statements import Request, encode, link_of
 from ridethrough.policy import RetryPolicy, checked_policy
 from ridethrough.runtime.base import SocketRuntime
@@ -54,6 +54,8 @@ class TransactionBase:
 
     def _queue(self, sql: Query, params: Params) -> None:
         self._transaction.queue(encode(self._transaction, Request(sql, params)).for_queue())
+        if self._transaction.lent:  # where we cannot see the driver's calls, this sends it ahead of them
+            lend(self._transaction)
 
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Call this once, after the commit. If it raises, that is logged and nothing else changes."""

@@ -56,6 +56,8 @@ def link_of(line: Line) -> NativeLink:
 
 def encode(transaction: Transaction, request: Request) -> NativeStatement:
     transaction.require_usable()
+    if transaction.is_ending:
+        raise UsageError("This transaction is being committed. Await every task before the function returns.")
     require_turn(transaction)
     statement = link_of(transaction.line).encode(request.sql, request.params)
     if statement.text.session_state and not transaction.lease.pinned:

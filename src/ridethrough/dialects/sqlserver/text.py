@@ -47,6 +47,7 @@ _SESSION_STATE = _words(
 )
 _TEMPORARY = re.compile(r"\b(?:create table|(?<!insert )(?<!merge )into) (#\w+)")
 _SESSION_LOCK = re.compile(rb"sp_getapplock\b.*'session'", re.IGNORECASE | re.DOTALL)
+_CALL = re.compile(r"\b(exec|execute|call)\b")
 
 
 class Batch(NamedTuple):
@@ -56,6 +57,8 @@ class Batch(NamedTuple):
     only_sets: bool = False
     begins: bool = False
     """SQLAlchemy's way to make sure of a transaction before a savepoint."""
+    calls: bool = False
+    """It may run a procedure."""
 
 
 def _code(sql: str) -> Iterator[str]:
@@ -99,7 +102,8 @@ def read_batch(sql: bytes) -> Batch:
         controls_transaction=controls,
         session_state=_session_state(sql, rest),
     )
-    return Batch(text, settings)
+    calls = bool(_CALL.search(rest)) or not (_STARTS_HARMLESS.match(rest) or _CHANGE.match(rest))
+    return Batch(text, settings, calls=calls and not controls)
 
 
 def _session_state(sql: bytes, code: str) -> str | None:

@@ -31,6 +31,15 @@ def row_of(result: Fetched | None) -> Row:
     ]
 
 
+def _as_it_is_now(value: Any) -> Any:
+    """The caller may fill a list or a buffer again before the statement is sent."""
+    if isinstance(value, dict):
+        return {key: _as_it_is_now(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_it_is_now, value))
+    return bytes(value) if isinstance(value, bytearray | memoryview) else value
+
+
 class DbapiStatement:
     is_many = is_queued = False
     cursor_number: int | None = None
@@ -54,7 +63,7 @@ class DbapiStatement:
         return [many]
 
     def for_queue(self) -> Self:
-        self.is_queued, self.params = True, copy.copy(self.params)  # the caller may fill it again
+        self.is_queued, self.params = True, _as_it_is_now(self.params)
         return self
 
     def as_cursor(self, number: int) -> Self:

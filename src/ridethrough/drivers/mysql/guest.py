@@ -29,16 +29,24 @@ class MySQLGuestLink(MySQLLink):
     ) -> None:
         """`wait` blocks on asyncio, for a framework that calls its hooks in a greenlet."""
         super().__init__(connection)
-        self._block_on = wait
+        self._block_on, self._buffers = wait, False
 
     async def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         return self._block_on(work) if self._block_on else await work
 
     async def _execute(self, statement: _Call) -> None:
         is_wrapped = bool(self._before) and self.mode() is None
-        statement.run()
+        self._buffers = is_wrapped
+        try:
+            statement.run()
+        finally:
+            self._buffers = False
         if is_wrapped and not statement.is_buffered:  # our COMMIT comes before the program reads them
             statement.work.note_filled()
+
+    async def _on_read(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        is_too_lazy = self._buffers and method == "use_result"
+        return await super()._on_read("store_result" if is_too_lazy else method, *args, **kwargs)
 
     async def _run_unseen(self, course: Course, send: Callable[[], Awaitable[Any]]) -> Any:
         """The function that sent it must not run again if a rollback would not undo it."""
@@ -47,6 +55,12 @@ class MySQLGuestLink(MySQLLink):
             ends = text.controls_transaction and self.wire.status is not Status.IDLE
             if ends or text.commits or text.may_commit or await self._lasts(text):
                 unit.note_saved()
+        own = unit.own if unit and text.may_commit else None
+        if own and own.is_open and own.wrote and own.line.link is self:  # it may roll that work back
+            check = await own.look_into(text._replace(names=frozenset()))
+            if leading := [step for step in (await own.take_pending())[0] if isinstance(step, Command)]:
+                await self.wire.send_commands(leading, [])
+            own.pending += check
         return await send()
 
     async def _lasts(self, text: Text) -> bool:

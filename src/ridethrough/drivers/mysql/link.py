@@ -78,7 +78,7 @@ class MySQLLink:
             elif isinstance(step, Command):
                 await self._flush(commands, results)
                 results.append(await self._run_own(step))
-            elif queued := await self._as_command(step):
+            elif queued := self._as_command(step):
                 if sum(len(each.sql) for each in commands) > _MOST_AT_ONCE:
                     await self._flush(commands, results)
                 commands.append(queued)
@@ -130,7 +130,7 @@ class MySQLLink:
         """A command with no SQL."""
         raise NotImplementedError
 
-    async def _as_command(self, statement: Any) -> Command | None:
+    def _as_command(self, statement: Any) -> Command | None:
         """For one whose result nobody wants, so that it can share a string with others."""
         return None
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from ridethrough.dialects.base import Command
 from ridethrough.dialects.mysql import MySQL
@@ -16,6 +16,11 @@ from ridethrough.errors import UsageError
 
 class _Statement(DbapiStatement):
     keeps_all_results = False
+    link: "NativeMySQLLink"
+
+    def for_queue(self) -> Self:
+        self.is_queued, self.sql, self.params = True, self.link.merged(self), None
+        return self
 
     @property
     def is_buffered(self) -> bool:
@@ -37,7 +42,11 @@ class NativeMySQLLink(MySQLLink):
         statement = _Statement(self._dialect, sql, params, self._row_factory)
         if statement.text.is_script and params is not None:
             raise UsageError("Several statements in one string cannot have parameters. Send them one by one.")
+        statement.link = self
         return statement
+
+    def merged(self, statement: _Statement) -> Any:
+        return self._driver.cursors.Cursor(self.connection).mogrify(statement.sql, statement.params)
 
     def target(self, table: Sequence[str], columns: Sequence[str]) -> MySQLTarget:
         return MySQLTarget(self, self._dialect, table, columns)
@@ -48,10 +57,10 @@ class NativeMySQLLink(MySQLLink):
     def finish_set_up(self) -> None:
         pass
 
-    async def _as_command(self, statement: _Statement) -> Command | None:
+    def _as_command(self, statement: _Statement) -> Command | None:
         if not statement.is_queued or not read_course(statement.template).is_one:
             return None
-        sql = (await self._driver.new_cursor(unbuffered=False)).mogrify(statement.sql, statement.params)
+        sql = statement.sql
         data = sql.encode(self.connection.encoding, "surrogateescape") if isinstance(sql, str) else sql
         data = data.rstrip(b"; \t\r\n") + b"\n"  # it may end in a comment
         return None if b";\n" in data else Command("queued", data)

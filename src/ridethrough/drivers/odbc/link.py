@@ -36,7 +36,7 @@ class OdbcLink(DbapiLink):
         super().__init__(Connection(connection, self), SQLSERVER, worker)
         self.channel = Channel(connection)
         self._is_async = is_async
-        self._begun = self._in_step = self._is_partial = self._read_only = False
+        self._begun = self._nested = self._in_step = self._is_partial = self._read_only = False
         self._watch: Watch | None = None
         self._settings, self._settings_sent = dict(DEFAULT_SETTINGS), dict(DEFAULT_SETTINGS)
         self.on_own_commit: Callable[[], None] = lambda: None
@@ -91,7 +91,7 @@ class OdbcLink(DbapiLink):
             )
         if batch.begins and not self._begun:
             self._begin()
-        self._send_settings()
+        self._send_settings(*self._nest_for(batch))
         self._settings_sent |= batch.settings
         yield
         self._is_partial = False
@@ -100,6 +100,16 @@ class OdbcLink(DbapiLink):
         if batch.text.controls_transaction:
             self._begun = self._depth() > 0
             self._status = Status.OPEN if self._begun else Status.IDLE
+
+    def _nest_for(self, batch: Batch) -> list[str]:
+        """Inside a second BEGIN, a procedure's stray COMMIT saves nothing, and its ROLLBACK always shows."""
+        if batch.calls and self._begun and not self._nested:
+            self._nested = True
+            return ["BEGIN TRANSACTION"]
+        if batch.text.controls_transaction and self._nested:  # the program's own COMMIT must be the last
+            self._nested = False
+            return ["COMMIT"]
+        return []
 
     def _send_settings(self, *then: str) -> None:
         """Those of a batch or of a transaction end with it, though the server would keep them."""
@@ -126,7 +136,7 @@ class OdbcLink(DbapiLink):
             raise
         self._cursors.clear()
         self._status, self._failure, self._level = Status.IDLE, None, ""
-        self._begun = self._read_only = self.wrote_unseen = False
+        self._begun = self._nested = self._read_only = self.wrote_unseen = False
 
     def _note_error(self, error: Exception) -> None:
         """The number does not tell what an error undid, nor always that the connection died, so ask."""
@@ -138,7 +148,7 @@ class OdbcLink(DbapiLink):
                 self.channel.send(SQLSERVER.ROLLBACK.sql.decode())  # a procedure may have left one open
             elif not self._failure:
                 must_rerun = classify(error) or SQLSERVER.fault(error)
-                if self._depth() != 1 or is_partial or must_rerun:
+                if self._depth() != 1 + self._nested or is_partial or must_rerun:
                     self._failure = error
         except pyodbc.Error:
             self._is_cut = True
