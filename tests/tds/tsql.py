@@ -27,7 +27,7 @@ _REWRITES = {
 
 
 def statements(batch):
-    """Each statement between semicolons, with the condition of its IF, or of a WHILE that may run ten times."""
+    """Each statement between semicolons, with the condition of its IF, or of a WHILE of up to ten turns."""
     for text in _STATEMENT.findall(batch):
         if text := re.sub(rf"({_LITERAL})|{_COMMENT}", r"\1", text, flags=re.DOTALL).strip():
             guarded = _IF.fullmatch(text) or _IF_ABSENT.fullmatch(text)
