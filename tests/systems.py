@@ -36,6 +36,9 @@ class PostgreSQL:
         kill = "SELECT bool_or(pg_terminate_backend(pid, 5000)) FROM unnest(%s::int[]) pid"
         assert direct.value(kill, (pids,))
 
+    def ordinary_url(self, cluster):
+        return cluster.url
+
     def make_read_only(self, node):
         node.configure(default_transaction_read_only="on")
 
@@ -92,6 +95,12 @@ CREATE FUNCTION fail(code int) RETURNS int
         find = "SELECT trx_mysql_thread_id FROM information_schema.innodb_trx WHERE trx_rows_modified > 0"
         for (thread,) in self._poll(direct, find):
             direct.query(f"KILL {thread}")
+
+    def ordinary_url(self, cluster):
+        """Of an account that read_only applies to, and that cannot see replication."""
+        cluster.primary.query("CREATE USER app IDENTIFIED BY 'x'; GRANT ALL ON lab.* TO app")
+        cluster.wait_for_standbys()
+        return cluster.url.replace(f"root:{cluster.password}", "app:x")
 
     def make_read_only(self, node):
         node.configure(read_only=True)

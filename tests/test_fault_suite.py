@@ -238,8 +238,8 @@ def test_a_frozen_primary(cluster, open_app, events):
 
 
 @everywhere
-def test_a_primary_made_read_only_is_left(cluster, open_app, events):
-    app = open_app(cluster.url)
+def test_a_primary_made_read_only_is_left(cluster, open_app, events, system):
+    app = open_app(system.ordinary_url(cluster))
     order(app, "before")
     app.system.make_read_only(cluster.primary)
     calls = order_at_every_level(app)

@@ -15,6 +15,7 @@ from ridethrough import (
     Key,
     KeyInFlight,
     KeyReused,
+    PrimaryLost,
     RetryExhausted,
     Retrying,
     SetupError,
@@ -598,3 +599,15 @@ def test_django_with_unbuffered_cursors(url, direct, front_end):
     with contextlib.closing(DjangoApp(url, options)) as app:
         assert app.autocommit(insert("tea") + " RETURNING id") == [(1,)]
     assert items(direct) == ["tea"]
+
+
+@matrix([], ["blocking"])
+def test_an_administrator_does_not_commit_on_a_primary_made_read_only(cluster, open_app, events):
+    app, old = open_app(cluster.url), cluster.primary
+    app.autocommit(insert("before"))
+    old.configure(read_only=True)
+    call = in_thread(app.autocommit, insert("after"))
+    wait_until(lambda: of_type(events, PrimaryLost))
+    cluster.promote()
+    call.result()
+    assert (items(old), items(cluster.primary)) == (["before"], ["before", "after"])
