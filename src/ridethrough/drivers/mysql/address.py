@@ -26,6 +26,12 @@ _SSL_MODES = ["disabled", "preferred", "required", "verify_ca", "verify_identity
 _LIBPQ_SSL_MODES = dict(
     zip(["disable", "prefer", "require", "verify_ca", "verify_full"], _SSL_MODES, strict=True)
 )
+# Those that a server takes from a client, and that Python can encode.
+_CHARSETS = (
+    *("utf8mb4", "utf8mb3", "ascii", "latin1", "latin2", "latin5", "latin7", "greek", "hebrew", "koi8r"),
+    *("koi8u", "cp850", "cp852", "cp866", "cp932", "cp1250", "cp1251", "cp1256", "cp1257", "macroman"),
+    *("big5", "euckr", "gb2312", "gb18030", "gbk", "sjis", "tis620", "ujis"),
+)
 _FOR_THE_DRIVER = ("charset", "init_command", "sql_mode", "read_default_file", "read_default_group")
 _OPTIONS = (
     *(
@@ -94,7 +100,18 @@ def parse_address(url: str) -> Address:
         options["ssl_mode"] = _LIBPQ_SSL_MODES.get(mode, mode)
         if options["ssl_mode"] not in _SSL_MODES:
             raise InvalidValue(f"ssl_mode must be one of: {', '.join(_SSL_MODES)}.")
+    if "charset" in options:
+        options["charset"] = _charset(options["charset"])
     return _address(options, scheme, DRIVERS[driver])
+
+
+def _charset(given: str) -> str:
+    name = re.sub(r"[-_ ]", "", given.lower())
+    if name in ("", "utf8"):  # to a server, utf8 is the one that lacks emoji
+        return "utf8mb4"
+    if name not in _CHARSETS:
+        raise InvalidValue(f"Leave charset out, or give one of: {', '.join(_CHARSETS)}.")
+    return name
 
 
 def address_from(params: Mapping[str, Any]) -> Address:

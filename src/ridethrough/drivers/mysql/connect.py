@@ -18,6 +18,7 @@ from ridethrough.drivers.logins import connect_aside, connect_in_task
 from ridethrough.drivers.mysql import private
 from ridethrough.drivers.mysql.address import Address, driver_options, parse_address
 from ridethrough.drivers.mysql.native import NativeMySQLLink
+from ridethrough.drivers.mysql.option_file import check_option_file
 from ridethrough.engine.ports import Dial, Endpoint
 from ridethrough.errors import InvalidValue, SetupError
 from ridethrough.runtime.base import SocketRuntime
@@ -60,6 +61,7 @@ def _checks_name(key: str, value: Any) -> bool:
 
 
 def log_in(connect: Callable[..., Any], params: dict[str, Any], driver: str) -> Any:
+    check_option_file(params, driver)
     with _explaining():
         if driver != "pymysql":
             return connect(**params)
@@ -90,6 +92,7 @@ def _dialler(address: Address, dialect: MySQL, runtime: SocketRuntime) -> Dial:
         raise SetupError(f"MySQL needs its driver: pip install {needed}")
     module = import_module(_MODULES[name])
     params = driver_options(address) | tls_options(address, name)
+    check_option_file(params, name)
     params |= {"autocommit": True, "client_flag": private.MULTI_STATEMENTS}
     if name != "mysqldb" and "password" in params:  # these two would send it as Latin-1
         params["password"] = params["password"].encode().decode("latin-1")
@@ -99,6 +102,7 @@ def _dialler(address: Address, dialect: MySQL, runtime: SocketRuntime) -> Dial:
         params["db" if name == "aiomysql" else "database"] = address.database
 
     async def log_in_async(params: dict[str, Any]) -> Any:
+        check_option_file(params, name)  # it is read again for each login, and may have changed
         with _explaining():
             connection = module.Connection(**params)
             await private.log_in_aiomysql(
