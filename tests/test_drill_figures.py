@@ -1,5 +1,6 @@
 """The arithmetic, on histories whose answers are known."""
 
+from ridethrough import CommitUnknown
 from ridethrough.drill import figures
 from ridethrough.drill.figures import Failure, Outcome, Rto, Span
 from ridethrough.drill.shop import Call
@@ -53,6 +54,12 @@ def test_errors_that_differ_in_numbers_are_one():
         Failure("OSError", "after 1 s", 2),
         Failure("No answer", "The call had not ended when the drill did.", 1),
     ]
+
+
+def test_unknown_commits_are_one_whatever_their_tokens():
+    errors = [CommitUnknown(f"Ask db.resolve({token!r}).", token) for token in ("a1-face-1", "b2-4ace-2")]
+    calls = [Call(n, 0, 1, error=error) for n, error in enumerate(errors)]
+    assert [failure.calls for failure in figures.failures(calls)] == [2]
 
 
 def test_spans_are_cut_to_the_drill():

@@ -59,6 +59,7 @@ def test_it_asks_runs_the_command_and_cleans_up(start, fixture, request, tmp_pat
     new = cluster.fail_over()
     report = report_of(drill, 0)
     assert report["new_primary"] == f"127.0.0.1:{new.port}" and report["old_primary"]["states"] == ["down"]
+    assert report["warnings"] == []
     assert report["clients"][0]["placed"] == report["clients"][0]["orders"] > 12
     assert (new.query(SCRATCH), new.query("SELECT item FROM orders")) == ([], [("mine",)])
 
@@ -91,20 +92,38 @@ def test_without_a_yes_nothing_is_touched(start, direct, tmp_path, answer):
     assert direct.value("SELECT to_regnamespace('ridethrough')") is None
 
 
-def test_a_command_that_fails_is_no_pass_and_shows_no_password(start, server, direct, tmp_path):
-    command = f"echo no leader at {shlex.quote(direct.url)} PGPASSWORD=hunter2 {server.password}; exit 3"
-    drill = start(direct.url, "--fail-with", command, f"--html={tmp_path}/report.html")
+def test_a_command_that_fails_is_no_pass_and_shows_no_password(start, server, direct, tmp_path, monkeypatch):
+    (passfile := tmp_path / "pgpass").write_text(f"*:*:*:*:{server.password}")
+    passfile.chmod(0o600)
+    monkeypatch.setenv("PGPASSFILE", str(passfile))
+    monkeypatch.setenv("MYSQL_PWD", "hunter2")
+    shapes = shlex.quote(f'{direct.url} --password hunter3 -u admin:hunter4 {{"password": "hunter5"}}')
+    command = f"echo no leader at {shapes} $MYSQL_PWD $(cat {passfile}); exit 3"
+    url = direct.url.replace(f":{server.password}@", "@")
+    drill = start(url, "--fail-with", command, f"--html={tmp_path}/report.html")
     output, progress = drill.communicate("y\n")
-    failed, said, never_came = json.loads(output)["problems"]
-    assert (
-        drill.returncode == 1
-        and "status 3" in failed
-        and "no leader at" in said
-        and "No failover" in never_came
-    )
-    everything = output + progress + (tmp_path / "report.html").read_text()
-    assert server.password not in everything and "hunter2" not in everything
+    failed, never_came = json.loads(output)["problems"]
+    assert drill.returncode == 1 and "status 3" in failed and "No failover" in never_came
+    reports = output + (tmp_path / "report.html").read_text()
+    assert "It said: no leader at" in progress and "no leader" not in reports
+    assert server.password not in reports + progress and "hunter" not in reports + progress
     assert direct.query(SCRATCH) == []
+
+
+def test_an_old_primary_left_writable_is_named_with_its_table(start, pg_cluster, tmp_path):
+    command = f"--fail-with=until test -e {tmp_path}/done; do sleep 0.05; done"
+    drill = start(pg_cluster.url, command, "--yes", "--observe=1.5", f"--html={tmp_path}/report.html")
+    read_until(drill, "The failover command is run")
+    old = pg_cluster.primary
+    new = pg_cluster.fail_over()
+    wait_until(lambda: new.query("SELECT FROM pg_stat_activity WHERE application_name LIKE '%rt:%'"))
+    old.start()
+    (tmp_path / "done").touch()
+    output, progress = drill.communicate()
+    two_primaries, remains = json.loads(output)["warnings"]
+    assert "2 writable primaries" in two_primaries and two_primaries in (tmp_path / "report.html").read_text()
+    assert f"remains on 127.0.0.1:{old.port}." in remains and remains.endswith(old.value(SCRATCH))
+    assert "is removed" not in progress and new.query(SCRATCH) == []
 
 
 def test_a_restart_is_not_a_failover(start):

@@ -76,8 +76,8 @@ def test_the_report_answers_at_a_glance_and_errors_stay_text(browser, drilled, w
 
     assert browser.title == "Failover drill: failed" and texts(browser, "script, img") == []
     assert texts(browser, "h1") == ["Failed The failover command ended with status 1."]
-    assert HOSTILE in texts(browser, ".problems")[0] and HOSTILE in texts(browser, ".errors code")[0]
-    assert printed.count(HOSTILE) == 2
+    assert HOSTILE not in texts(browser, ".problems")[0] and HOSTILE in texts(browser, ".errors code")[0]
+    assert printed.count(HOSTILE) == 1
     assert texts(browser, ".figure")[1:] == ["0", "1", "0"]
 
     assert [name.split()[0] for name in texts(browser, ".name")] == [

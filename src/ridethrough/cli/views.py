@@ -54,6 +54,8 @@ def print_drill(console: Console, report: Report) -> None:
         _say(console, answers.headline(report), "green")
     else:
         _say(console, "\n  ".join(["The drill failed:", *report.problems]), "red")
+    for warning in report.warnings:
+        _say(console, f"WARNING: {warning}", "bold red")
 
 
 def print_total(console: Console, reports: Sequence[Report], skipped: Mapping[str, str]) -> None:

@@ -143,12 +143,13 @@ def resumed_ms(rows: Sequence[Row], promoted_at: float) -> float | None:
 
 
 def failures(calls: Sequence[Call]) -> list[Failure]:
-    """The commonest first. Errors that differ only in their numbers count as one."""
+    """The commonest first. Errors that differ only in their numbers or tokens count as one."""
     alike: dict[tuple[str, str], list[str]] = {}
     for call in calls:
         if call.order_id is None:
             kind = type(call.error).__name__ if call.error else "No answer"
             message = " ".join(str(call.error or "The call had not ended when the drill did.").split())
-            alike.setdefault((kind, re.sub(r"\w*\d\w*", "", message)), []).append(message)
+            shape = message.replace(getattr(call.error, "token", None) or "", "")
+            alike.setdefault((kind, re.sub(r"\w*\d\w*", "", shape)), []).append(message)
     found = [Failure(kind, messages[0], len(messages)) for (kind, _), messages in alike.items()]
     return sorted(found, key=lambda failure: -failure.calls)

@@ -1,6 +1,7 @@
 """A drill on the user's own cluster, where the failover is theirs to trigger."""
 
 import dataclasses
+import os
 import re
 import secrets
 import subprocess
@@ -15,7 +16,7 @@ from ridethrough.deadlines import deadline
 from ridethrough.drill.answers import duration
 from ridethrough.drill.checkouts import OURS
 from ridethrough.drill.databases import adapter_for
-from ridethrough.drill.databases.base import Adapter
+from ridethrough.drill.databases.base import Adapter, query
 from ridethrough.drill.report import Expected, Limits, Report
 from ridethrough.drill.run import Run
 from ridethrough.drill.status import Show, Status
@@ -28,7 +29,14 @@ _EVERY = 0.1
 _ORDERS_BEFORE = 12
 _CHORE_WITHIN = 10.0
 _OUTPUT_KEPT = 500
-_PASSWORD = re.compile(r"(://[^\s:/]*:)\S+(?=@)|((?:password|_pwd)\s*=\s*|\s-p)('[^']*'|\S+)", re.IGNORECASE)
+_PASSWORD = re.compile(
+    r"""(://[^\s:/]*:)\S+(?=@)
+    |((?:password|_pwd)["']?\s*[=:]\s*|--password\s+|\s-p|\s(?:-u|--user)[\s=]*[^\s:]+:)
+     ('[^']*'|"[^"]*"|\S+)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_PASSWORD_VARIABLES = ("PGPASSWORD", "MYSQL_PWD")
+_HAS_TABLE = "SELECT 1 FROM information_schema.tables WHERE table_name = %s"
 
 
 @dataclass(frozen=True)
@@ -41,22 +49,27 @@ class OwnCluster:
     """Seconds of orders after the failover."""
     timeout: float
     """The retry policy's."""
+    password_used: str = field(default="", repr=False)
 
     def masked(self, text: str) -> str:
-        """The command and its output are the user's text, and may hold passwords."""
-        text = _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
-        password = adapter_for(self.url).password(self.url)
-        return text.replace(password, "***") if password else text
+        """For the terminal. No mask finds every password, so the command and its output enter no report."""
+        known = {adapter_for(self.url).password(self.url), self.password_used}
+        known |= {os.environ.get(name, "") for name in _PASSWORD_VARIABLES}
+        for password in sorted(filter(None, known), key=len, reverse=True):
+            text = text.replace(password, "***")
+        return _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", text)
 
 
 def run_on_own_cluster(own: OwnCluster, limits: Limits, show: Show) -> Report:
     adapter, table = adapter_for(own.url), f"ridethrough_drill_{secrets.token_hex(4)}"
     leftovers: list[str] = []
+    warnings: list[str] = []
     with ExitStack() as stack:
         try:
-            stack.enter_context(_scratch_table(own, adapter, table, show, leftovers))
+            stack.enter_context(_scratch_table(own, adapter, table, show, leftovers, warnings))
             run = Run(adapter, [Lookout(host) for host in adapter.hosts(own.url)], table, _EVERY, show, stack)
             with closing(run.find_primary().host.connect()) as connection:
+                own = dataclasses.replace(own, password_used=adapter.password_used(connection))
                 if objection := adapter.objection(connection, table):
                     raise SetupError(objection)
             run.open_shop(OURS, own.url, RetryPolicy(timeout=own.timeout))
@@ -64,12 +77,18 @@ def run_on_own_cluster(own: OwnCluster, limits: Limits, show: Show) -> Report:
         except adapter.errors as error:
             raise SetupError(f"The drill could not start: {own.masked(str(error))}") from None
         show(Status(f"Placing an order every {duration(_EVERY)} in the table {table}."))
-        _play(own, run)
+        _play(own, run, show)
         report = run.report("own", "Failover of your own cluster", Expected(), limits)
-    return dataclasses.replace(report, problems=report.problems + leftovers)
+        if len(writable := run.watch.writable()) > 1:
+            warnings.append(
+                f"The drill ended with {len(writable)} writable primaries: {' and '.join(writable)}. "
+                "Any client that reaches the old one can write to it. Stop it, or make it a standby, now."
+            )
+            show(Status(f"WARNING: {warnings[0]}"))
+    return dataclasses.replace(report, problems=report.problems + leftovers, warnings=warnings)
 
 
-def _play(own: OwnCluster, run: Run) -> None:
+def _play(own: OwnCluster, run: Run, show: Show) -> None:
     for _ in range(_ORDERS_BEFORE):
         run.order_and_pause()
     if failed := next((call for call in run.shops[0].calls if call.error), None):
@@ -82,7 +101,7 @@ def _play(own: OwnCluster, run: Run) -> None:
             run.mark(f"Trigger the failover now. Waiting up to {duration(own.wait)} for a new primary.")
         else:
             run.mark("The failover command is run.", "command")
-            if problems := _run_command(own, own.command, run):
+            if problems := _run_command(own, own.command, run, show):
                 run.problems += problems
                 ends = min(ends, run.now() + own.observe)  # it may have done harm before it failed
         if run.wait(lambda: run.watch.takeover, ends - run.now()):
@@ -92,7 +111,7 @@ def _play(own: OwnCluster, run: Run) -> None:
     run.wait_for_calls(2 * own.timeout + 1)  # settling a commit gets a timeout of its own
 
 
-def _run_command(own: OwnCluster, command: str, run: Run) -> list[str]:
+def _run_command(own: OwnCluster, command: str, run: Run, show: Show) -> list[str]:
     """Returns what went wrong, if anything did."""
     # A file and not a pipe, which a server started by the command would keep open.
     with tempfile.TemporaryFile("w+", errors="replace") as output:
@@ -113,7 +132,9 @@ def _run_command(own: OwnCluster, command: str, run: Run) -> list[str]:
         f"ended with status {process.returncode}" if has_ended else f"was stopped after {duration(own.wait)}"
     )
     run.mark(f"The command {how}.")
-    return [f"The failover command {how}.", *([f"It said: {said}"] if said else [])]
+    if said:
+        show(Status(f"It said: {said}"))
+    return [f"The failover command {how}."]
 
 
 def _terminate(pid: int) -> None:
@@ -125,7 +146,7 @@ def _terminate(pid: int) -> None:
 
 @contextmanager
 def _scratch_table(
-    own: OwnCluster, adapter: Adapter, table: str, show: Show, leftovers: list[str]
+    own: OwnCluster, adapter: Adapter, table: str, show: Show, leftovers: list[str], warnings: list[str]
 ) -> Iterator[None]:
     drop = f"DROP TABLE IF EXISTS {table}"
     policy = RetryPolicy(timeout=min(own.timeout, _CHORE_WITHIN))
@@ -142,4 +163,31 @@ def _scratch_table(
                     db.execute(drop, idempotent=True)
                     leftovers.clear()
             finally:  # also after a second Ctrl-C
-                show(Status(leftovers[0] if leftovers else f"The table {table} is removed."))
+                if leftovers:
+                    show(Status(leftovers[0]))
+                else:
+                    _tell_where_it_remains(own, adapter, table, show, warnings)
+
+
+def _tell_where_it_remains(
+    own: OwnCluster, adapter: Adapter, table: str, show: Show, warnings: list[str]
+) -> None:
+    """The DROP reaches the primary and its standbys, and no old primary."""
+    keeping, silent = [], []
+    for host in adapter.hosts(own.url):
+        try:
+            with closing(host.connect()) as connection:
+                if adapter.role(connection).is_writable and query(connection, _HAS_TABLE, [table]):
+                    keeping.append(host.name)
+        except adapter.errors:
+            silent.append(host.name)
+    said = f"The table {table} is removed{' from the primary' if silent else ''}."
+    if keeping:
+        said = (
+            f"The drill's table remains on {' and '.join(keeping)}. "
+            f"Unless that is rebuilt as a standby, run there: DROP TABLE IF EXISTS {table}"
+        )
+        warnings.append(said)
+    show(Status(said))
+    if silent:
+        show(Status(f"It may remain on {' and '.join(silent)}, which did not answer."))

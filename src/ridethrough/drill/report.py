@@ -53,6 +53,8 @@ class Report:
     timeline: list[Mark]
     lanes: Lanes
     problems: list[str]
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    """What the drill left behind that needs a person, whether or not it passed."""
 
     @property
     def ours(self) -> Tally:

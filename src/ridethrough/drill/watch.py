@@ -101,6 +101,11 @@ class Watch:
         found = [lookout for lookout in self.lookouts if lookout.is_primary]
         return sorted(found, key=lambda lookout: lookout.sightings[-1].identity == self.first_primary)
 
+    def writable(self) -> list[str]:
+        """One host for each server that took writes when it was last seen."""
+        last = {lookout.sightings[-1].identity: lookout.host.name for lookout in self.lookouts}
+        return [name for identity, name in last.items() if identity]
+
     def rows(self) -> list[Row] | None:
         """What the present primary holds, or None if there is none to ask."""
         for lookout in self.primaries():

@@ -51,6 +51,9 @@ class Adapter(Protocol):
 
     def password(self, url: str) -> str: ...
 
+    def password_used(self, connection: Connection) -> str:
+        """Wherever the driver found it: in the URL, the environment or a file."""
+
     def version(self, connection: Connection) -> tuple[str, str]:
         """The product's name and its number."""
 

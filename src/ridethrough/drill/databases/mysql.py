@@ -56,6 +56,9 @@ class MySQL:
     def password(self, url: str) -> str:
         return parse_address(tidy(url)).options.get("password", "")
 
+    def password_used(self, connection: Connection) -> str:
+        return bytes(connection.password).decode("latin-1")
+
     def version(self, connection: Connection) -> tuple[str, str]:
         ((version,),) = query(connection, "SELECT VERSION()")
         return "MariaDB" if "MariaDB" in version else "MySQL", version.partition("-")[0]

@@ -61,6 +61,9 @@ class PostgreSQL:
     def password(self, url: str) -> str:
         return parse_address(url).options.get("password", "")
 
+    def password_used(self, connection: Connection) -> str:
+        return str(connection.info.password)
+
     def version(self, connection: Connection) -> tuple[str, str]:
         return self.name, query(connection, "SHOW server_version")[0][0].split()[0]
 
