@@ -5,9 +5,12 @@ import logging
 import typer
 
 from ridethrough.cli import drills, upkeep
+from ridethrough.cli.discreet import DiscreetGroup
 
 # Typer's own tracebacks would show local variables, and so passwords.
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=DiscreetGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 app.add_typer(drills.commands)
 app.add_typer(upkeep.commands)
 
