@@ -291,6 +291,25 @@ def test_a_demoted_primary(trio):
         assert Doctor(trio.url).found == {"no-primary": "critical", "demoted": "warning"}
 
 
+def test_a_standby_that_would_stay_read_only(trio):
+    with changed(trio.nodes[1], default_transaction_read_only="on"):
+        doctor = Doctor(trio.url)
+    assert doctor.found == {"standby-unwritable": "critical"} and "writes would fail" in doctor.outlook
+    assert doctor["standby-unwritable"]["host"].endswith(str(trio.nodes[1].port))
+
+
+@pytest.mark.parametrize("scope", ["", "IN DATABASE postgres"])
+def test_a_role_that_is_read_only(trio, scope):
+    url = as_role(trio.url, "app")
+    trio.primary.query(f"ALTER ROLE app {scope} SET default_transaction_read_only = on")
+    trio.wait_for_standbys()
+    doctor, reader = Doctor(url), Doctor(url + "?target_session_attrs=prefer-standby")
+    trio.primary.query(doctor["read-only"]["remedy"])
+    trio.wait_for_standbys()
+    assert doctor.found == {"read-only": "critical", "not-seen": "unknown"}
+    assert reader.found == Doctor(url).found == {"not-seen": "unknown"}
+
+
 def test_one_server_at_two_addresses_is_one_primary(trio):
     assert Doctor(trio.url_via(trio.relay(), *trio.nodes)).found == {}
 
@@ -341,6 +360,7 @@ class TestTheLedger:
             "REVOKE USAGE ON SCHEMA ridethrough FROM PUBLIC",
             "REVOKE EXECUTE ON FUNCTION ridethrough.seal FROM PUBLIC",
             "ALTER FUNCTION ridethrough.mark OWNER TO pg_monitor",
+            "ALTER TABLE ridethrough.slot SET UNLOGGED",
         ],
     )
     def test_rights_that_the_remedy_restores(self, clerk, direct, damage):
@@ -405,6 +425,16 @@ def test_the_timeout_chain(trio, options, found):
 def test_bad_input_is_unknown_to_monitoring(arguments, complaint):
     result = command("doctor", *arguments)
     assert result.exit_code == 3 and complaint in result.stderr and "hunter2" not in result.output
+
+
+@pytest.mark.parametrize("url", ["postgresql://app:it's\\ hunter2@127.0.0.1/db", "user=app password=hunter2"])
+@pytest.mark.parametrize(
+    "line",
+    ["URL", "doctor URL URL", "doctor URL --ignore URL", "doctor --ignore=URL", "soak --database URL"],
+)
+def test_a_usage_error_shows_no_password(url, line):
+    result = command(*(word.replace("URL", url) for word in line.split()))
+    assert result.exit_code in (2, 3) and "<address>" in result.stderr and "hunter2" not in result.output
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The doctor, install and prune on MariaDB and MySQL. test_doctor.py has the checks that are the same."""
 
+import asyncio
 import contextlib
 import re
 
@@ -7,7 +8,7 @@ import pytest
 from doctoring import Doctor, command
 
 import ridethrough
-from ridethrough.doctor.mysql import gtids
+from ridethrough.doctor.mysql import MySQL, filters, gtids
 from ridethrough.lab import MySQLCluster, wait_until
 from ridethrough.lab.mysql.node import connect
 from ridethrough.pytest_plugin import _or_skip
@@ -153,6 +154,136 @@ def test_a_relay_log_that_is_not_applied(trio):
     assert writable.found["half-promoted"] == "critical"
     assert caught_up["two-primaries"]["host"].endswith(str(replica.port))
     assert "both writable" in caught_up["two-primaries"]["message"]
+
+
+@contextlib.contextmanager
+def ignoring(cluster, replica, pattern):
+    def set_filter(pattern):
+        thread, change = "", f"SET GLOBAL replicate_wild_ignore_table = '{pattern}'"
+        if cluster.flavor == "mysql":
+            thread = "SQL_THREAD"
+            change = f"CHANGE REPLICATION FILTER REPLICATE_WILD_IGNORE_TABLE = ({pattern and repr(pattern)})"
+        replica.query(f"STOP REPLICA {thread}; {change}; START REPLICA {thread}")
+        cluster.wait_for_standbys()
+
+    set_filter(pattern)
+    try:
+        yield
+    finally:
+        set_filter("")
+
+
+def test_writes_that_are_not_replicated(trio, account):
+    replica, ordinary = trio.nodes[1], account("ALL ON lab.*")
+    assert Doctor(trio.url + "?init_command=SET%20sql_log_bin%3D0").found == {"filtered": "critical"}
+    with ignoring(trio, replica, "other.%"):
+        assert Doctor(trio.url).found == {}
+    with ridethrough.Database(trio.url) as db:
+        with ignoring(trio, replica, "la_.%"):
+            doctor = Doctor(trio.url)
+            db.execute(WRITE)
+            trio.wait_for_standbys()
+        afterwards = Doctor(ordinary)
+        trio.primary.query("TRUNCATE ridethrough_slot")
+    assert doctor.found == {"filtered": "critical"} and "could be lost" in doctor.outlook
+    assert "replicate_wild_ignore_table" in doctor["filtered"]["message"]
+    assert "lacks rows" in afterwards["filtered"]["message"]
+    assert afterwards["filtered"]["host"] == doctor["filtered"]["host"] == f"127.0.0.1:{replica.port}"
+
+
+def test_a_program_that_ends_meanwhile_is_not_taken_for_a_filter(trio, monkeypatch):
+    db, position = ridethrough.Database(trio.url), MySQL.position
+    db.execute(WRITE)
+
+    def position_and_then_an_end(self):
+        found = position(self)
+        db.close()
+        trio.wait_for_standbys()
+        assert "ridethrough_slot" in found.witness and not trio.nodes[1].query(found.witness)
+        return found
+
+    monkeypatch.setattr(MySQL, "position", position_and_then_an_end)
+    assert Doctor(trio.url).found == {}
+
+
+@pytest.mark.parametrize("flavor", ["mariadb", "mysql"])
+def test_a_binary_log_that_leaves_the_database_out(flavor):
+    with _or_skip(lambda: MySQLCluster(0, flavor=flavor, settings={"binlog_ignore_db": "lab"})) as cluster:
+        assert "binlog_ignore_db = lab" in Doctor(cluster.url)["filtered"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "harmless", "harmful"),
+    [
+        ("do_db", "a,shop", "a,shops"),
+        ("ignore_db", "mysql", "mysql,shop"),
+        ("do_table", "", "shop.orders"),
+        ("ignore_table", "a.shop", "a.b,shop.orders"),
+        ("wild_do_table", "sh%.%", "shop.o%"),
+        ("wild_ignore_table", r"sho\_.%", "%.cache"),
+        ("rewrite_db", "(a,shop)", "(a,b),(shop,c)"),
+        ("rewrite_db", "a->shop", "shop->a"),
+    ],
+)
+def test_reading_filters(rule, harmless, harmful):
+    name = f"replicate_{rule}"
+    assert filters.excluding("shop", {name: harmless}, "replicate") is None
+    assert filters.excluding("shop", {name: harmful}, "replicate") == f"{name} = {harmful}"
+
+
+def test_a_replica_on_which_the_account_could_not_write(trio, account):
+    url, replica = account("ALL ON lab.*"), trio.nodes[2]
+    unlogged = "SET GLOBAL read_only = OFF; SET sql_log_bin = 0; {}; SET GLOBAL read_only = ON".format
+    replica.query(unlogged("REVOKE INSERT, UPDATE ON lab.* FROM `o'app`"))
+    finding = Doctor(url)["standby-unwritable"]
+    assert finding["level"] == "critical" and finding["host"].endswith(str(replica.port))
+    replica.query(unlogged(finding["remedy"].partition(": ")[2].rstrip(";")))
+    assert Doctor(url).found == {"not-seen": "unknown"}
+
+
+def test_a_read_only_session_and_a_ledger_without_transactions(trio):
+    doctor = Doctor(trio.url + "?init_command=SET%20SESSION%20TRANSACTION%20READ%20ONLY")
+    assert doctor.found["read-only"] == "critical"
+    trio.primary.query("ALTER TABLE ridethrough_slot ENGINE = MyISAM")
+    trio.primary.query(Doctor(trio.url)["ledger-unusable"]["remedy"])
+    assert "ledger" in Doctor(trio.url).passed
+
+
+def test_charsets_as_people_type_them(trio):
+    for charset in ("utf-8", "UTF8"):
+        with ridethrough.Database(f"{trio.url}?charset={charset}") as db:
+            assert db.fetch_value("SELECT @@character_set_client") == "utf8mb4"
+    result = command("doctor", f"{trio.url}?charset=klingon")
+    assert result.exit_code == 3 and "Leave charset out" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        (b"password=hunter2\n", "Put [client]"),
+        (b"[client]\npassword=hunter2\n[client]\n", "Merge"),
+        (b"[client]\n=hunter2\n", "name=value"),
+        (b"[client]\npassword=hunter2\xff\n", "UTF-8"),
+    ],
+)
+def test_a_bad_option_file_is_named_and_not_quoted(trio, tmp_path, text, remedy):
+    (path := tmp_path / "my.cnf").write_bytes(text)
+    url = f"{trio.url}?read_default_file={path}"
+
+    def blocking():
+        with ridethrough.Database(url) as db:
+            db.fetch_value("SELECT 1")
+
+    async def awaiting():
+        async with ridethrough.AsyncDatabase(url) as db:
+            await db.fetch_value("SELECT 1")
+
+    for use in (blocking, lambda: asyncio.run(awaiting())):
+        with pytest.raises(ridethrough.UsageError, match=re.escape(remedy)) as raised:
+            use()
+        assert str(path) in str(raised.value) and raised.value.__context__ is None
+    result = command("doctor", url)
+    assert result.exit_code == 3 and remedy in result.stderr and "hunter2" not in result.output
 
 
 def test_semi_synchronous_settings(trio):

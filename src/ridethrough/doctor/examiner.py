@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Protocol
 
-from ridethrough.doctor.facts import Basics, Follower, Ledger, Remedies, Standby, Synchrony, Unseen
+from ridethrough.doctor.facts import Basics, Flaw, Follower, Ledger, Remedies, Standby, Synchrony, Unseen
 
 
 class Examiner(Protocol):
@@ -17,6 +17,12 @@ class Examiner(Protocol):
     def followers(self) -> list[Follower] | None: ...
     def synchrony(self) -> Synchrony: ...
     def ledger(self) -> Ledger: ...
+    def omission(self) -> Flaw | None:
+        """What keeps this session's writes out of a primary's log."""
+
+    def write_barrier(self, position: Any) -> Flaw | None:
+        """What stops this account's writes, or would after a promotion. The primary is given no position."""
+
     def position(self) -> Any:
         """The end of a primary's log."""
 

@@ -12,6 +12,11 @@ class Unseen(NamedTuple):
     remedy: str
 
 
+class Flaw(NamedTuple):
+    cause: str
+    remedy: str
+
+
 class Limit(NamedTuple):
     """One cap on this account's connections."""
 
@@ -63,6 +68,8 @@ class Ledger:
     obstacle: str | None = None
     """Why this account cannot use it or, where it is missing, install it."""
     remedy: str = ""
+    hazard: str | None = None
+    """Why its answers could be wrong, though it can be used."""
 
 
 class Lag(NamedTuple):
@@ -101,6 +108,8 @@ class Standby:
     timeline: int | None = None
     has_diverged: bool = False
     """Its history is not the primary's."""
+    omission: Flaw | None = None
+    """Why it lacks writes to this database even when it has caught up."""
 
 
 @dataclass
@@ -117,6 +126,10 @@ class Host:
     synchrony: Synchrony | None = None
     ledger: Ledger | None = None
     standby: Standby | None = None
+    omission: Flaw | None = None
+    """Why a primary keeps this application's writes from its standbys."""
+    write_barrier: Flaw | None = None
+    """Why this account could not write here, with the host as the primary."""
     unseen: list[Unseen] = field(default_factory=list)
 
     @property

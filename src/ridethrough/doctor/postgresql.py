@@ -8,6 +8,7 @@ from psycopg.rows import namedtuple_row
 
 from ridethrough.doctor.facts import (
     Basics,
+    Flaw,
     Follower,
     Lag,
     Ledger,
@@ -62,11 +63,18 @@ SELECT quote_ident(current_user) AS account,
        ARRAY(SELECT name FROM unnest('{slot,request,batch,horizon}'::text[]) name
              WHERE NOT EXISTS (SELECT FROM pg_class WHERE relnamespace = s.oid AND relname = name)
        ) AS missing,
+       ARRAY(SELECT oid::regclass::text FROM pg_class
+             WHERE relnamespace = s.oid AND relkind = 'r' AND relpersistence <> 'p' ORDER BY 1) AS unlogged,
        (SELECT min(p.proowner::regrole::text)
         FROM pg_proc p, pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) needed
         WHERE p.pronamespace = s.oid AND p.prosecdef AND c.relnamespace = s.oid AND c.relkind = 'r'
           AND NOT has_table_privilege(p.proowner, c.oid, needed)) AS powerless_owner
 FROM (SELECT) one LEFT JOIN pg_namespace s ON s.nspname = 'ridethrough'"""
+
+_READ_ONLY = """
+SELECT setting = 'on' AS is_on, source, quote_ident(session_user) AS account,
+       quote_ident(current_database()) AS database
+FROM pg_settings WHERE name = 'default_transaction_read_only'"""
 
 _POSITION = """
 SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS lsn,
@@ -159,9 +167,32 @@ class PostgreSQL:
         elif row.powerless_owner:
             obstacle = f"its functions run as {row.powerless_owner}, who may not change its tables"
             remedy = f"GRANT ALL ON ALL TABLES IN SCHEMA ridethrough TO {row.powerless_owner};"
+        elif row.unlogged:
+            return Ledger(
+                is_installed=True,
+                hazard=f"a crash or a failover empties what is UNLOGGED: {', '.join(row.unlogged)}",
+                remedy=" ".join(f"ALTER TABLE {table} SET LOGGED;" for table in row.unlogged),
+            )
         else:
             return Ledger(self._read("SELECT format FROM ridethrough.hello()")[0].format, is_installed=True)
         return Ledger(is_installed=True, obstacle=obstacle, remedy=remedy)
+
+    def omission(self) -> None:
+        return None  # streaming replication has no filters
+
+    def write_barrier(self, position: Position | None) -> Flaw | None:
+        (row,) = self._read(_READ_ONLY)
+        if not row.is_on:
+            return None
+        reset = "RESET default_transaction_read_only;"
+        remedy = {
+            "user": f"ALTER ROLE {row.account} {reset}",
+            "database user": f"ALTER ROLE {row.account} IN DATABASE {row.database} {reset}",
+            "database": f"ALTER DATABASE {row.database} {reset}",
+            "global": f"ALTER ROLE ALL {reset}",
+            "client": "Take it out of the URL's options, or out of PGOPTIONS.",
+        }.get(row.source, "Turn it off in that server's configuration. A standby is read-only without it.")
+        return Flaw("default_transaction_read_only is on", remedy)
 
     def position(self) -> Position:
         return Position(*self._read(_POSITION)[0])

@@ -31,12 +31,18 @@ class Report:
             return "No primary was found."
         if found & {Code.TWO_PRIMARIES, Code.STALE_PRIMARY, Code.MIXED_CLUSTERS}:
             return "The hosts disagree about which is the primary. Settle that before any failover."
+        if Code.READ_ONLY in found:
+            return f"This account's writes to {primary.name} fail already."
         if not cluster.standbys:
             if primary.followers is None:
                 return f"If {primary.name} died now, whether a standby would take over could not be seen."
             if Code.SINGLE_ADDRESS in found:
                 return f"If {primary.name} died now, calls would wait for that address to lead to a standby."
             return f"If {primary.name} died now, no host in the URL could take over, and calls would fail."
+        if Code.FILTERED in found:
+            return f"If {primary.name} died now, acknowledged commits could be lost: not all are replicated."
+        if Code.STANDBY_UNWRITABLE in found:
+            return f"If {primary.name} died now, a standby could be promoted on which writes would fail."
         diverged = {each.host for each in self.results if each.code is Code.DIVERGED}
         lags = [
             (host.standby.unreceived, host.name)
@@ -52,7 +58,7 @@ class Report:
         is_cut_off = any(each.code is Code.NOT_REPLICATING and each.host == best for each in self.results)
         has_them = not lag.is_behind or not (cluster.absent or is_cut_off or Code.STANDBY_NOT_IN_URL in found)
         if sync and sync.required and not sync.has_given_up and has_them:
-            certainty = "would be" if sync.is_certain else "should be"
+            certainty = "would be" if sync.is_certain and Code.NOT_SEEN not in found else "should be"
             return f"{opening} No acknowledged commit {certainty} lost, if that is the most advanced one."
         if lag.is_behind:
             return f"{opening} The most advanced, {best}, would lose {lag}."

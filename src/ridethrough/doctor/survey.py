@@ -80,11 +80,15 @@ class _Visit:
         self.examine(None, host)
         host.synchrony = self._try(host, "its synchronous settings", self._examiner.synchrony)
         host.ledger = self._try(host, "the ledger", self._examiner.ledger)
+        host.omission = self._try(host, "whether it logs this database", self._examiner.omission)
         self.position = self._try(host, "the end of its log", self._examiner.position)
 
     def examine(self, position: Any, host: Host) -> None:
         if host.role == "standby":
             host.standby = self._try(host, "how far behind it is", lambda: self._measure(position))
+        if host.role != "read-only":
+            barrier = partial(self._examiner.write_barrier, position)
+            host.write_barrier = self._try(host, "whether this account could write", barrier)
         host.basics = self._try(host, "its connection limits", self._examiner.basics)
         host.followers = self._try(host, "the standbys that it feeds", self._examiner.followers)
         if host.basics and host.basics.port not in (None, self.endpoint.port):
@@ -107,7 +111,7 @@ class _Visit:
         """After a quiet hour, a standby that lacks the newest write for an instant looks an hour behind."""
         began = THREADS.now()
         first = later = self._examiner.standby(position)
-        while (later.unreceived.is_behind or later.unapplied.is_behind) and THREADS.now() < began + _CATCH_UP:
+        while _lacks_something(later) and THREADS.now() < began + _CATCH_UP:
             time.sleep(0.025)
             later = self._examiner.standby(position)
 
@@ -129,6 +133,11 @@ class _Visit:
             return None
         finally:
             host.unseen[:] = dict.fromkeys([*host.unseen, *self._examiner.unseen])
+
+
+def _lacks_something(standby: Standby) -> bool:
+    # A commit can be counted as applied an instant before its rows show.
+    return standby.unreceived.is_behind or standby.unapplied.is_behind or standby.omission is not None
 
 
 def _arrive(

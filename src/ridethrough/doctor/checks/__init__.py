@@ -1,11 +1,13 @@
 """The judgements, each written once for every database. A check says OK only of what it saw."""
 
-from ridethrough.doctor.checks import connections, hosts, ledger, replication, timeouts
+from ridethrough.doctor.checks import connections, hosts, ledger, replication, timeouts, writes
 
 CHECKS = [
     hosts.reachable,
     hosts.one_primary,
     hosts.poolers,
+    writes.accepted,
+    writes.replicated,
     replication.successors,
     replication.standbys,
     replication.synchrony,

@@ -21,6 +21,9 @@ def usable(cluster: Cluster, plan: Plan) -> Iterator[Finding]:
     elif ledger.obstacle:
         message = f"Writes fail, because the ledger cannot be used: {ledger.obstacle}."
         yield Finding(Level.CRITICAL, Code.LEDGER_UNUSABLE, message, ledger.remedy)
+    elif ledger.hazard:
+        message = f"The ledger could give a wrong answer about a lost commit, because {ledger.hazard}."
+        yield Finding(Level.CRITICAL, Code.LEDGER_UNUSABLE, message, ledger.remedy)
     elif (ledger.format or 0) < cluster.ledger_format:
         message = f"The ledger has format {ledger.format}, and writes need {cluster.ledger_format}."
         yield Finding(Level.CRITICAL, Code.LEDGER_UNUSABLE, message, install)

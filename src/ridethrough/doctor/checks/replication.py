@@ -108,6 +108,8 @@ def _receiving(cluster: Cluster, plan: Plan, host: Host, standby: Standby) -> It
             "Check the network to it, its disk, and the primary's rate of writes. --max-lag sets the limit.",
             host.name,
         )
+    elif standby.omission or primary.omission:
+        return  # its position in the log says nothing of what it has
     elif lag.is_known and standby.is_receiving:
         yield Finding(Level.OK, Code.LAG, f"{host.name} is receiving, and lacks {lag}.", host=host.name)
     elif not (host.unseen or primary.unseen):

@@ -1,5 +1,7 @@
 """The questions. Settings and counters are open to any account; the rest needs a right to monitor."""
 
+import threading
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,6 +9,7 @@ from ridethrough.dialects.mysql import errors
 from ridethrough.dialects.mysql.ledger import LedgerTables
 from ridethrough.doctor.facts import (
     Basics,
+    Flaw,
     Follower,
     Lag,
     Ledger,
@@ -16,12 +19,13 @@ from ridethrough.doctor.facts import (
     Synchrony,
     Unseen,
 )
-from ridethrough.doctor.mysql import gtids
+from ridethrough.doctor.mysql import filters, grants, gtids
 
 Row = dict[str, Any]
 
 _DENIED = {1044, 1142, 1143, 1227}
 _NO_DATABASE = 1046
+_SYNTAX = 1064
 _NO_TABLE = 1146
 _NO_BINARY_LOG = 1381
 
@@ -32,6 +36,10 @@ _USES = {
     "UPDATE": "UPDATE {table} SET {column} = 0",
     "DELETE": "DELETE FROM {table}",
 }
+_NOT_INNODB = f"""SELECT table_name AS name FROM information_schema.tables
+WHERE table_schema = DATABASE() AND engine <> 'InnoDB'
+  AND table_name IN {tuple(f"ridethrough_{name}" for name in _A_COLUMN)} ORDER BY 1"""
+_REBUILD = "Then rebuild the replicas that have missed writes."
 
 
 class Position(NamedTuple):
@@ -42,6 +50,11 @@ class Position(NamedTuple):
     at_ms: int
     logs_all: bool
     """Its binary log also has what it applied as a replica."""
+    rights: grants.Rights
+    witness: str | None
+    """A query that finds the ledger and its latest commit, both written before `transactions` was read."""
+    still_finds: Callable[[str], bool]
+    """Asks the primary again."""
 
 
 class MySQL:
@@ -57,6 +70,7 @@ class MySQL:
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
+        self._asked_again = threading.Lock()  # by each replica's thread
         self.unseen: list[Unseen] = []
 
     def basics(self) -> Basics:
@@ -104,9 +118,9 @@ class MySQL:
         )
 
     def ledger(self) -> Ledger:
-        if (database := self._read("SELECT DATABASE() AS name")[0]["name"]) is None:
+        if not (database := self._database):
             return Ledger(is_installed=True, obstacle="the URL names no database", remedy="Add one to it.")
-        grants, missing = [], []
+        needed, missing = [], []
         for name, column in _A_COLUMN.items():
             table = f"ridethrough_{name}"
             rights = [right for right in _USES if name != "ledger" or right in ("SELECT", "UPDATE")]
@@ -115,21 +129,51 @@ class MySQL:
             }
             missing += [table] * (_NO_TABLE in outcomes.values())
             if denied := [right for right, number in outcomes.items() if number in _DENIED]:
-                grants.append(f"GRANT {', '.join(denied)} ON {_quoted(database)}.{table} TO {self._account};")
+                needed.append(f"GRANT {', '.join(denied)} ON {_quoted(database)}.{table} TO {self._account};")
         rows = self._if_allowed("SELECT format FROM ridethrough_ledger", _NO_TABLE)
         if "ridethrough_ledger" in missing or rows == []:
-            may_install = not grants and not self._refusal("CREATE TABLE ridethrough_ledger (one INT)")
+            may_install = not needed and not self._refusal("CREATE TABLE ridethrough_ledger (one INT)")
             return Ledger(obstacle=None if may_install else f"{self._account} may not install and use it")
         if missing:
             obstacle, remedy = f"it lacks {', '.join(missing)}", "Run ridethrough install as the owner."
-        elif grants or rows is None:
+        elif needed or rows is None:
             obstacle = f"{self._account} lacks rights on its tables" + ("" if rows else ", if they exist")
-            remedy = ("" if rows else "Run ridethrough install as the owner, and: ") + " ".join(grants)
+            remedy = ("" if rows else "Run ridethrough install as the owner, and: ") + " ".join(needed)
+        elif unsafe := [row["name"] for row in self._read(_NOT_INNODB)]:
+            return Ledger(
+                is_installed=True,
+                hazard=f"what is not InnoDB does not commit with the transaction: {', '.join(unsafe)}",
+                remedy=" ".join(f"ALTER TABLE {_quoted(database)}.{t} ENGINE = InnoDB;" for t in unsafe),
+            )
         else:
             return Ledger(rows[0]["format"], is_installed=True)
         return Ledger(is_installed=True, obstacle=obstacle, remedy=remedy)
 
+    def omission(self) -> Flaw | None:
+        if self._settings["log_bin"] != "ON":
+            return None  # nothing can follow it, which is another finding
+        if self._session["sql_log_bin"] != "ON":
+            return Flaw("sql_log_bin is off in the session", f"Take it out of init_command. {_REBUILD}")
+        # MySQL 8.2 renamed the statement, and 8.4 dropped the former name.
+        rows = self._if_allowed("SHOW BINARY LOG STATUS", _SYNTAX)
+        if (rows := rows or self._if_allowed("SHOW MASTER STATUS", _SYNTAX)) is None:
+            self._hidden("whether its binary log leaves this database out")
+        return self._filter(rows[0], "binlog") if rows else None
+
+    def write_barrier(self, position: Position | None) -> Flaw | None:
+        for name in ("transaction_read_only", "tx_read_only", "innodb_read_only"):
+            if self._session.get(name) == "ON":
+                return Flaw(f"{name} is on", "Turn it off there. read_only is enough for a replica.")
+        if not position or not (lacking := grants.lacking(position.rights, self._rights())):
+            return None
+        scopes = [f"{', '.join(rights)} ON {_quoted(self._database)}.{t}" for t, rights in lacking.items()]
+        return Flaw(
+            f"{self._account} lacks rights that it has on the primary: {'; '.join(scopes)}",
+            "Run there, with sql_log_bin = 0: " + " ".join(f"GRANT {s} TO {self._account};" for s in scopes),
+        )
+
     def position(self) -> Position:
+        witness = self._witness()
         rows = self._if_allowed("SHOW BINARY LOGS", _NO_BINARY_LOG)
         if rows is None and self._settings["log_bin"] == "ON":
             self._hidden("the size of its binary log, and so the lag in bytes")
@@ -137,7 +181,14 @@ class MySQL:
         (row,) = self._read(f"SELECT {self._executed} AS transactions, {LedgerTables.NOW} AS now")
         logs_all = self._settings.get("log_replica_updates") == "ON"
         return Position(
-            int(self._settings["server_id"]), row["transactions"], logs, int(row["now"]), logs_all
+            int(self._settings["server_id"]),
+            row["transactions"],
+            logs,
+            int(row["now"]),
+            logs_all,
+            self._rights(),
+            witness,
+            self._still_finds,
         )
 
     def standby(self, position: Position | None) -> Standby:
@@ -166,16 +217,66 @@ class MySQL:
             unreceived = unreceived._replace(bytes=0 if unreceived.transactions == 0 else unread)
         if position and unreceived.is_known:
             unreceived = unreceived._replace(seconds=self._age(position) if unreceived.is_behind else 0.0)
-        recorded = self._if_allowed("SELECT timeline FROM ridethrough_ledger", _NO_TABLE, _NO_DATABASE)
+        recorded = self._from_ledger("SELECT timeline FROM ridethrough_ledger")
         own = gtids.written_by(self._settings["server_id" if self._is_mariadb else "server_uuid"], applied)
+        has_diverged = bool(position and self._is_errant(own, position))
+        # MariaDB also shows its filters as settings, which need no right.
+        omission = self._filter(channel or self._settings, "replicate")
+        if position and not has_diverged:
+            omission = omission or self._gap_in_ledger(position, applied)
         return Standby(
             is_receiving=None if channels is None else channel.get("replica_io_running") == "Yes",
             unreceived=unreceived,
             unapplied=unapplied,
-            timeline=recorded[0]["timeline"] if recorded else None,
+            timeline=recorded["timeline"] if recorded else None,
             held_back=_held_back(channel) if channel else None,
-            has_diverged=bool(position and self._is_errant(own, position)),
+            has_diverged=has_diverged,
+            omission=omission,
         )
+
+    def _filter(self, rules: Row, prefix: str) -> Flaw | None:
+        folds_case = self._settings["lower_case_table_names"] != "0"
+        if not self._database or not (rule := filters.excluding(self._database, rules, prefix, folds_case)):
+            return None
+        return Flaw(
+            f"{rule} leaves out all or part of {self._database}",
+            f"Remove that filter. {_REBUILD} If those tables can be spared, pass --ignore filtered.",
+        )
+
+    def _witness(self) -> str | None:
+        if not (ledger := self._from_ledger("SELECT HEX(ledger) AS id FROM ridethrough_ledger")):
+            return None
+        sql = f"SELECT 1 FROM ridethrough_ledger WHERE ledger = x'{ledger['id']}'"
+        latest = "SELECT HEX(id) AS id, n FROM ridethrough_slot ORDER BY touched DESC LIMIT 1"
+        if slot := self._from_ledger(latest):
+            sql += f" AND (SELECT n FROM ridethrough_slot WHERE id = x'{slot['id']}') >= {slot['n']}"
+        return sql
+
+    def _still_finds(self, witness: str) -> bool:
+        with self._asked_again:
+            return self._from_ledger(witness) is not None
+
+    def _gap_in_ledger(self, position: Position, applied: str) -> Flaw | None:
+        """Evidence that needs no right to monitor."""
+        if not position.witness or not position.transactions or gtids.missing(position.transactions, applied):
+            return None
+        if self._refusal("SELECT * FROM ridethrough_ledger, ridethrough_slot") in _DENIED:
+            return None  # which write_barrier reports
+        # A program deletes its slots as it ends, and the replica may have applied that too by now.
+        if self._from_ledger(position.witness) or not position.still_finds(position.witness):
+            return None
+        return Flaw(
+            "it has applied the primary's whole log, and still lacks rows of the primary's ledger",
+            f"Look for replicate_* and binlog_* filters, and for sql_log_bin = 0. {_REBUILD}",
+        )
+
+    def _rights(self) -> grants.Rights:
+        lines = (str(line) for row in self._read("SHOW GRANTS") for line in row.values())
+        return grants.rights_in(self._database, lines)
+
+    def _from_ledger(self, sql: str) -> Row | None:
+        rows = self._if_allowed(sql, _NO_TABLE, _NO_DATABASE)
+        return rows[0] if rows else None
 
     def _is_errant(self, own: str, position: Position) -> bool:
         """Whether the replica took writes of its own that the primary never had."""
@@ -186,8 +287,8 @@ class MySQL:
 
     def _age(self, position: Position) -> float | None:
         """A replica does not say when its last commit was made, but the ledger's rows do."""
-        rows = self._if_allowed("SELECT MAX(touched) AS at FROM ridethrough_slot", _NO_TABLE, _NO_DATABASE)
-        return max(0, position.at_ms - rows[0]["at"]) / 1000 if rows and rows[0]["at"] else None
+        row = self._from_ledger("SELECT MAX(touched) AS at FROM ridethrough_slot")
+        return max(0, position.at_ms - row["at"]) / 1000 if row and row["at"] else None
 
     @property
     def _executed(self) -> str:
@@ -204,7 +305,15 @@ class MySQL:
     @cached_property
     def _settings(self) -> dict[str, str]:
         self._read("SET SESSION lock_wait_timeout = 1")
-        return self._show("VARIABLES")
+        return self._show("GLOBAL VARIABLES")
+
+    @cached_property
+    def _session(self) -> dict[str, str]:
+        return self._show("SESSION VARIABLES")
+
+    @cached_property
+    def _database(self) -> str:
+        return self._read("SELECT DATABASE() AS name")[0]["name"] or ""
 
     @cached_property
     def _account(self) -> str:
@@ -212,10 +321,10 @@ class MySQL:
         return f"{_quoted(user)}@{_quoted(host)}"
 
     def _status(self) -> dict[str, str]:
-        return self._show("STATUS")
+        return self._show("GLOBAL STATUS")
 
     def _show(self, what: str) -> dict[str, str]:
-        return {_modern(row["variable_name"]): row["value"] for row in self._read(f"SHOW GLOBAL {what}")}
+        return {_modern(row["variable_name"]): row["value"] for row in self._read(f"SHOW {what}")}
 
     def _hidden(self, what: str) -> None:
         rights = "SLAVE MONITOR, BINLOG MONITOR" if self._is_mariadb else "REPLICATION CLIENT, PROCESS"
