@@ -28,7 +28,7 @@ class MySQLTarget(Target):
             raise UsageError(f"The columns of conflict= must be those of a unique key of {self._table[-1]}.")
         ending = self._ending(conflict)
         if conflict and returning and (numbered := [name for key in keys[:1] for name in key if key[name]]):
-            ending += ", {0} = LAST_INSERT_ID({0})".format(self._quote(numbered[0]))  # says which row it was
+            ending += ", {0} = LAST_INSERT_ID({0})".format(self._stored(numbered[0]))  # says which row it was
         try:
             if returning:
                 return len(rows), await self._insert_and_read(
@@ -45,15 +45,20 @@ class MySQLTarget(Target):
     def _ending(self, conflict: Sequence[str]) -> str:
         if not conflict:
             return ""
+        is_mariadb = "MariaDB" in self._link.connection.get_server_info()
+        alias, new = ("", "VALUES({})") if is_mariadb else (" AS ridethrough_new", "ridethrough_new.{}")
         # The server updates on any unique key. This overflows if the row that it found is another one.
-        same = " AND ".join(f"{name} <=> VALUES({name})" for name in map(self._quote, conflict))
-        first = self._quote(conflict[0])
+        same = " AND ".join(f"{self._stored(name)} <=> {new.format(self._quote(name))}" for name in conflict)
+        first = self._stored(conflict[0])
         others = [self._quote(name) for name in self._columns if name not in conflict]
         updates = [
             f"{first} = IF(~0 + (NOT ({same})), {first}, {first})",
-            *(f"{name} = VALUES({name})" for name in others),
+            *(f"{name} = {new.format(name)}" for name in others),
         ]
-        return f" ON DUPLICATE KEY UPDATE {', '.join(updates)}"
+        return f"{alias} ON DUPLICATE KEY UPDATE {', '.join(updates)}"
+
+    def _stored(self, column: str) -> str:
+        return f"{self._name}.{self._quote(column)}"
 
     async def _unique_keys(self, transaction: Transaction) -> list[dict[str, bool]]:
         """The columns of each, and whether the server numbers them."""

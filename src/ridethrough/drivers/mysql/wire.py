@@ -102,7 +102,8 @@ class Wire:
         if before and (not course.is_one or len(sql) > self._largest // 2):
             await self.send_commands(before, [])
             before = []
-        self.last_sql = sql
+        if sql != b"SHOW WARNINGS":  # aiomysql sends this by itself
+            self.last_sql = sql
         if after:
             sql = _JOIN.join([sql.rstrip(b"; \t\r\n") + b"\n", *(each.sql for each in after)])
         if before:
