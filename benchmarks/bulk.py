@@ -8,10 +8,11 @@ import sys
 from decimal import Decimal
 
 import psycopg
-from support import SETTINGS, race, repeat, report
+from support import SETTINGS, is_wanted, places, race, repeat, report
 
 from ridethrough import AsyncDatabase, Database
 from ridethrough.lab import Cluster
+from ridethrough.lab.mysql.node import connect
 
 TABLE = "CREATE TABLE sales (id bigint PRIMARY KEY, name text, price numeric, sold timestamptz)"
 COLUMNS = ["id", "name", "price", "sold"]
@@ -66,6 +67,24 @@ def bulk(url, count, work, is_async):
         return rates
 
 
+def bulk_on_mysql(url, count, is_async):
+    rows = [(f"name {n}",) for n in range(count)]
+
+    def theirs():
+        bare.cursor().executemany("INSERT INTO orders (item) VALUES (%s)", rows)
+        bare.commit()
+
+    def ours():
+        result = db.insert_many("orders", ["item"], rows)
+        return runner.run(result) if is_async else result
+
+    with connect(url, autocommit=False) as bare, asyncio.Runner() as runner:
+        db = (AsyncDatabase if is_async else Database)(url)
+        rates = race({"ours": repeat(ours), "executemany": repeat(theirs)}, rounds=5, warm_ups=1)
+        runner.run(db.close()) if is_async else db.close()
+        return rates
+
+
 def keys(cluster):
     numbers = itertools.count(-1, -1)
 
@@ -88,18 +107,21 @@ def keys(cluster):
 
 
 def main():
-    def wanted(title):
-        return all(word in title for word in sys.argv[1:])
-
+    for _, place, url in itertools.islice(places(["MySQL"]), 1):
+        for count, is_async in itertools.product((100_000, 50), (False, True)):
+            if is_wanted(
+                title := f"{place}, insert_many, {count:,} rows, {'asyncio' if is_async else 'blocking'}"
+            ):
+                report(title, bulk_on_mysql(url, count, is_async))
     with Cluster(standbys=0, settings=SETTINGS | {"max_wal_size": "4GB"}) as cluster:
         cluster.primary.query(TABLE)
         works = ("insert_many", "upsert_many, new", "upsert_many, existing")
         for count, call, is_async in itertools.product((100_000, 50), works, (False, True)):
-            if wanted(title := f"{call}, {count:,} rows, {'asyncio' if is_async else 'blocking'}"):
+            if is_wanted(title := f"{call}, {count:,} rows, {'asyncio' if is_async else 'blocking'}"):
                 report(title, bulk(cluster.url, count, call, is_async))
-        if wanted(title := "a keyed call, a million keys stored"):
+        if is_wanted(title := "a keyed call, a million keys stored"):
             report(title, keys(cluster))
-        for count in (250_000, 1_000_000) if wanted("batch") else ():
+        for count in (250_000, 1_000_000) if is_wanted("batch") else ():
             subprocess.run([sys.executable, "-c", IMPORT, cluster.url, str(count)], check=True)
 
 

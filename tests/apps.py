@@ -12,7 +12,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import django
-import MySQLdb
 import psycopg
 import pymysql
 import pytest
@@ -22,7 +21,7 @@ from django.db import connections, transaction
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import sessionmaker
 from sqlalchemy.util import await_only, greenlet_spawn
-from support import Awaited
+from support import Awaited, MySQLdb
 
 import ridethrough
 import ridethrough.django
@@ -67,7 +66,7 @@ class OnLoop:
 
 
 class NativeApp:
-    error = (psycopg.Error, pymysql.Error, MySQLdb.Error)
+    error = (psycopg.Error, pymysql.Error, (MySQLdb or pymysql).Error)
 
     def __init__(self, url, is_async, **options):
         self.runner = OnLoop() if is_async else Blocking()

@@ -1,19 +1,38 @@
 import contextlib
 import functools
 import itertools
+import os
+import re
 
 import pytest
 from apps import ALL_APPS
 from hypothesis import settings
-from support import QUICK, Awaited, with_loop
+from support import QUICK, Awaited, MySQLdb, if_installed, with_loop
 from systems import SYSTEMS
 
 import ridethrough
+from ridethrough.lab.binaries import MARIADB, programs_of
+from ridethrough.pytest_plugin import _or_skip
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 _numbers = itertools.count()
+
+
+_odbc = if_installed("pyodbc")
+collect_ignore = (
+    []
+    if _odbc and (_odbc.drivers() or os.environ.get("CI"))
+    else ["test_sqlserver.py", "test_odbc_addresses.py"]
+)
+
+
+def pytest_runtest_setup(item):
+    if not MySQLdb and re.search(r"mysqlclient|mysqldb|(mariadb|mysql)-django", item.name):
+        pytest.skip("mysqlclient is not installed")
+    if "mariadb" in item.name:
+        _or_skip(lambda: programs_of(MARIADB))
 
 
 @pytest.hookimpl(wrapper=True)

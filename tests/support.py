@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import importlib
 import inspect
+import os
 import threading
 from concurrent.futures import Future
 
@@ -22,6 +24,19 @@ CREATE FUNCTION fail(code text) RETURNS void LANGUAGE plpgsql AS
 """
 QUICK = ridethrough.RetryPolicy(base_delay=0.001, max_delay=0.01)
 BRIEF = ridethrough.RetryPolicy(base_delay=0.001, max_delay=0.01, timeout=2)
+
+
+def if_installed(name):
+    """A driver that needs Debian packages, or None. In CI it must be there."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        if os.environ.get("CI"):
+            raise
+        return None
+
+
+MySQLdb = if_installed("MySQLdb.connections") and if_installed("MySQLdb")
 
 
 def with_loop(function, *args, **kwargs):

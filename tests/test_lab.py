@@ -4,9 +4,9 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import aiomysql
-import MySQLdb
 import pymysql
 import pytest
+from support import MySQLdb
 
 from ridethrough.errors import UsageError
 from ridethrough.lab import MySQLCluster, Relay, wait_until

@@ -4,11 +4,10 @@ import contextlib
 import re
 import threading
 
-import MySQLdb.cursors
 import pytest
 import sqlalchemy as sa
 from apps import MYSQL_APPS, MYSQL_FRAMEWORKS, NATIVE, DjangoApp, matrix
-from support import BRIEF, in_thread, items, of_type
+from support import BRIEF, MySQLdb, in_thread, items, of_type
 
 from ridethrough import (
     CommitUnknown,

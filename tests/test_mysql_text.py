@@ -4,12 +4,12 @@ import asyncio
 from urllib.parse import quote
 
 import aiomysql
-import MySQLdb.connections
 import pymysql
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pymysql.converters import escape_string
+from support import MySQLdb
 
 import ridethrough
 from ridethrough.dialects.mysql.text import read_course
@@ -91,7 +91,7 @@ def test_a_bad_address_is_refused_at_once_without_its_password(address, remedy):
     assert "hunter2" not in str(raised.value)
 
 
-def test_the_private_names_of_the_drivers_are_where_they_were():
+def test_the_private_names_of_pymysql_aiomysql_and_mysqlclient_are_where_they_were():
     async def unconnected():
         return aiomysql.Connection()
 
