@@ -99,6 +99,6 @@ def test_the_private_names_of_pymysql_aiomysql_and_mysqlclient_are_where_they_we
     for connection, names in (
         (pymysql.Connection(defer_connect=True), [*shared, "_sock", "_read_timeout", "_ssl_required"]),
         (asyncio.run(unconnected()), [*shared, "_writer", "_reader", "_connect", "_request_authentication"]),
-        (MySQLdb.connections.Connection, ["more_results", "set_server_option", "fileno", "client_flag"]),
+        (MySQLdb.connections.Connection, ["set_server_option", "fileno", "client_flag"]),
     ):
         assert [name for name in names if not hasattr(connection, name)] == []

@@ -46,14 +46,14 @@ class PyMySQL:
         result = self.connection._result
         return Fetched(result.description, result.rows) if result.description else None
 
-    def has_next(self) -> bool:
-        return bool((result := self.connection._result) and result.has_next)
-
     def skip_result(self) -> None:
         """Before the next, after one that nobody has asked for."""
 
-    async def next_result(self, unbuffered: bool = False) -> None:
-        await self.call("_read_query_result", unbuffered=unbuffered)
+    async def next_result(self, unbuffered: bool = False) -> bool:
+        """Returns whether there was one."""
+        if has_next := bool((result := self.connection._result) and result.has_next):
+            await self.call("_read_query_result", unbuffered=unbuffered)
+        return has_next
 
     def affected_rows(self) -> Any:
         self.connection._affected_rows = rows = self.connection._result.affected_rows
@@ -129,14 +129,11 @@ class Mysqlclient(PyMySQL):
         result = self._own.store_result(self.connection)
         return Fetched(result.describe(), result.fetch_row(0)) if result else None
 
-    def has_next(self) -> bool:
-        return bool(self.connection.more_results())
-
     def skip_result(self) -> None:
         self._own.store_result(self.connection)
 
-    async def next_result(self, unbuffered: bool = False) -> None:
-        self._own.next_result(self.connection)
+    async def next_result(self, unbuffered: bool = False) -> bool:
+        return bool(self._own.next_result(self.connection) == 0)
 
     def affected_rows(self) -> None:
         return None

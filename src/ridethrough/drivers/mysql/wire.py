@@ -199,8 +199,7 @@ class Wire:
         """Read what is left of the last statement's results, since an error may be among them."""
         driver = self.driver
         try:
-            while driver.has_next():
-                await driver.next_result()
+            while await driver.next_result():
                 driver.skip_result()
         except Exception as error:
             self.note_error(error)
@@ -272,10 +271,9 @@ class Wire:
         result, driver = None, self.driver
         try:
             for number in range(command.sql.count(_JOIN) + 1):
-                if number or not is_first:
-                    if not driver.has_next():  # a comment that was left open has swallowed it
-                        raise driver.errors.ProgrammingError(1064, "The statement ends inside a comment.")
-                    await driver.next_result()
+                if (number or not is_first) and not await driver.next_result():
+                    # A comment that was left open has swallowed it.
+                    raise driver.errors.ProgrammingError(1064, "The statement ends inside a comment.")
                 result = driver.take_result()
         except Exception as error:
             await self._note_failed(command, error)

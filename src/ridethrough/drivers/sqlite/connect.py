@@ -44,7 +44,7 @@ def open_driver(url: str) -> Driver:
 
     uri = f"file:{quote(path)}?{urlencode(options)}"
     connect = partial(
-        sqlite3.connect, uri, LOCK_POLL, isolation_level=None, check_same_thread=False, uri=True
+        sqlite3.connect, uri, timeout=LOCK_POLL, isolation_level=None, check_same_thread=False, uri=True
     )
     keeper = connect() if in_memory else None  # its data goes with its last connection
 
