@@ -505,6 +505,10 @@ def test_a_deadlock_among_streamed_rows_is_never_reported_as_committed(app, dire
             session.execute(locking, execution_options={"stream_results": True}).first()
         session.execute(sa.text(insert("second")))
 
+    unbuffered = {"stream_results": True}
+    app.with_session(
+        lambda session: session.scalar(sa.text("SELECT 1 FOR UPDATE"), execution_options=unbuffered)
+    )
     outweigh(other)
     app.with_session(body)
     assert (len(attempts), items(direct)) == (2, ["first", "second"])

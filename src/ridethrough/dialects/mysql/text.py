@@ -68,6 +68,8 @@ class Course(NamedTuple):
     locks_tables: bool | None = None
     only_sets: bool = False
     """It needs no transaction, and may have to come before the one that it is meant for."""
+    uses_no_table: bool = False
+    """So the server may not count its transaction as begun."""
     declines_to_wait: bool = False
     is_one: bool = False
     """It is not empty, and has no semicolon but at its end, whether or not we would take that for code."""
@@ -134,6 +136,7 @@ def _read(sql: bytes) -> Course:
         leaves_open,
         locks_tables,
         only_sets=not has_names and all(each.startswith(("set", "show", "use")) for each in statements),
+        uses_no_table=all(_QUERY.match(each) and " from " not in each for each in statements),
         declines_to_wait=bool(re.search(r"\bnowait\b", code)),
         is_one=bool(statements) and b";" not in sql.rstrip(b"; \t\r\n"),
     )

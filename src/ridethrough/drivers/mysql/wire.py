@@ -164,7 +164,7 @@ class Wire:
                 course.leaves_open or course.locks_tables or not self.has_locks
             )  # unlocking commits
             self.has_locks = course.locks_tables
-        if course.text.writes:
+        if course.text.writes and not course.uses_no_table:
             self._has_written = self.is_open
             self.insert_id = self.driver.insert_id() or self.insert_id
 
