@@ -491,12 +491,14 @@ def test_a_primary_is_refused_after_its_successor_took_the_same_timeline(system,
 
 
 @in_sqlalchemy
-def test_a_deadlock_among_streamed_rows_is_never_reported_as_committed(app, direct, other):
+@pytest.mark.parametrize("first", ["DO begin_order()", "SELECT begin_order()"])
+def test_a_deadlock_among_streamed_rows_is_never_reported_as_committed(app, direct, other, first):
+    lock = "UPDATE accounts SET balance = 0 WHERE id = 1"
+    direct.query(f"CREATE FUNCTION begin_order() RETURNS int BEGIN {lock}; RETURN place('first'); END")
     attempts = []
 
     def body(session):
-        attempts.append(session.execute(sa.text(insert("first"))))
-        session.execute(sa.text("UPDATE accounts SET balance = 0 WHERE id = 1"))
+        attempts.append(session.execute(sa.text(first)))
         if len(attempts) == 1:
             in_thread(other.execute, "UPDATE accounts SET balance = 5 WHERE id = 1; ROLLBACK")
             wait_until(lambda: waits(direct))

@@ -20,6 +20,10 @@ class Catalogue:
         self._of_names: dict[frozenset[str], Effect] = {}
         self._stale_at = -math.inf
 
+    def known_effect_of(self, names: frozenset[str]) -> Effect:
+        """For names that have just been looked up."""
+        return self._of_names.get(names, Effect.NONE)
+
     async def effect_of(self, names: frozenset[str], ask: Ask) -> Effect:
         now = self._now()
         if now > self._stale_at or len(self._of_name) + len(self._of_names) > _MOST_REMEMBERED:

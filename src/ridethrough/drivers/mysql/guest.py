@@ -41,6 +41,7 @@ class MySQLGuestLink(MySQLLink):
             statement.run()
         finally:
             self._buffers = False
+        self._note_hidden_write(statement.text)
         if is_wrapped and not statement.is_buffered:  # our COMMIT comes before the program reads them
             statement.work.note_filled()
 
@@ -61,7 +62,17 @@ class MySQLGuestLink(MySQLLink):
             if leading := [step for step in (await own.take_pending())[0] if isinstance(step, Command)]:
                 await self.wire.send_commands(leading, [])
             own.pending += check
-        return await send()
+        result = await send()
+        self._note_hidden_write(text)
+        return result
+
+    def _note_hidden_write(self, text: Text) -> None:
+        if (
+            self.catalogue
+            and self.wire.is_open
+            and Effect.WRITES in self.catalogue.known_effect_of(text.names)
+        ):
+            self.wire.has_written = True
 
     async def _lasts(self, text: Text) -> bool:
         async def ask(command: Command) -> Row:

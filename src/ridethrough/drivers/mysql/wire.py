@@ -41,7 +41,7 @@ class Wire:
         self.in_block = False
         """A framework wants a transaction, and leaves it to us to begin one."""
         self.is_open = self.has_locks = self.has_streamed = False
-        self._owes_autocommit = self._has_written = False
+        self._owes_autocommit = self.has_written = False
         self._owed_begin: Command | None = None
         self._autocommit, self._borrows_autocommit = True, False
         self._wants_several = self._takes_several = bool(connection.client_flag & MULTI_STATEMENTS)
@@ -165,14 +165,14 @@ class Wire:
             )  # unlocking commits
             self.has_locks = course.locks_tables
         if course.text.writes and not course.uses_no_table:
-            self._has_written = self.is_open
+            self.has_written = self.is_open
             self.insert_id = self.driver.insert_id() or self.insert_id
 
     async def _get_ready(self, undoes: bool) -> None:
         self._require_usable(undoes)
         await self.drain()
         has_streamed, self.has_streamed = self.has_streamed, False
-        if has_streamed and self._has_written and self.is_open and not await self._is_still_open():
+        if has_streamed and self.has_written and self.is_open and not await self._is_still_open():
             # An error among unbuffered rows passes us by, and a cursor that is closed swallows it.
             self.failure = self.driver.errors.OperationalError(
                 1213, "Deadlock found, or another error undid the transaction while rows were being read"
@@ -288,9 +288,9 @@ class Wire:
             case "begin":
                 self.is_open = True
             case "commit" | "rollback":
-                self.is_open, self._has_written, self.failure = False, False, None
+                self.is_open, self.has_written, self.failure = False, False, None
             case "queued" | "claim" | "advance":
-                self._has_written = True
+                self.has_written = True
             case "rollback_to":
                 self.failure = None
             case "canary" | "no_autocommit":
