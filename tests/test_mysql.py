@@ -502,7 +502,7 @@ def test_a_deadlock_among_streamed_rows_is_never_reported_as_committed(app, dire
         if len(attempts) == 1:
             in_thread(other.execute, "UPDATE accounts SET balance = 5 WHERE id = 1; ROLLBACK")
             wait_until(lambda: waits(direct))
-        locking = sa.text("SELECT * FROM accounts ORDER BY id FOR UPDATE")
+        locking = sa.text("SELECT * FROM accounts ORDER BY id")  # it locks, being serializable
         with contextlib.suppress(app.error):
             session.execute(locking, execution_options={"stream_results": True}).first()
         session.execute(sa.text(insert("second")))
@@ -512,7 +512,7 @@ def test_a_deadlock_among_streamed_rows_is_never_reported_as_committed(app, dire
         lambda session: session.scalar(sa.text("SELECT 1 FOR UPDATE"), execution_options=unbuffered)
     )
     outweigh(other)
-    app.with_session(body)
+    app.with_session(body, isolation="serializable")
     assert (len(attempts), items(direct)) == (2, ["first", "second"])
 
 
