@@ -115,7 +115,7 @@ class ScriptLink(GuestLinkBase):
         return self._tether.has_input()
 
     def is_starved(self) -> bool:
-        return not self._tether.has_input() and not self._tether.is_sending()
+        return self._tether.is_starved()
 
     def cut(self) -> None:
         self._tether.cut()

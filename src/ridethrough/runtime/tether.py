@@ -49,9 +49,10 @@ class Tether:
         if hasattr(self, "_socket"):
             self._socket.close()  # not shut down: a framework may still be using the connection
 
-    def is_sending(self) -> bool:
+    def is_starved(self) -> bool:
+        """Nothing waits to be read, and no request is still on its way out."""
         with self._lock:
-            return not self.is_cut and not poll(self.fd, WRITE, 0)
+            return not self.has_input() and bool(poll(self.fd, WRITE, 0))
 
     def start_afresh(self) -> None:
         """In a forked child, let go of the parent's socket, so that nothing the driver does can reach it."""

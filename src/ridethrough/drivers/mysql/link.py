@@ -213,7 +213,7 @@ class MySQLLink:
         return self._tether.has_input() or not self._driver.is_usable_here()
 
     def is_starved(self) -> bool:
-        return not self._tether.has_input() and not self._tether.is_sending()
+        return self._tether.is_starved()
 
     def cut(self) -> None:
         self._tether.cut()
