@@ -139,6 +139,8 @@ class RetryPolicy:
 class Budget:
     """What one call has left of its policy."""
 
+    _free_reruns = 3
+
     def __init__(self, policy: RetryPolicy, started: float) -> None:
         self.policy = policy
         self.ends = started + policy.timeout
@@ -153,6 +155,11 @@ class Budget:
             raise self.exhausted(f"max_retries is {self.policy.max_retries}")
         self._require_time(now)
         return self.policy.delay(self.failures)
+
+    def forgive(self) -> bool:
+        """Whether a failure of our own making can go uncounted, as the first few do."""
+        self._free_reruns -= 1
+        return self._free_reruns >= 0
 
     def retry(self, error: BaseException, delay: float, now: float) -> Retrying:
         """Announce a retry, or raise at once if its wait would end too late."""

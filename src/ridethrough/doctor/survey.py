@@ -1,6 +1,5 @@
 """Asking all of a URL's hosts side by side. None of them can hold the doctor up for long."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -19,7 +18,7 @@ from ridethrough.drivers.registry import open_driver
 from ridethrough.engine.line import Line
 from ridethrough.engine.ports import Dial, Endpoint, Wanted
 from ridethrough.errors import UsageError
-from ridethrough.runtime.threads import THREADS
+from ridethrough.runtime.threads import THREADS, run_aside
 from ridethrough.transient import classify
 
 T = TypeVar("T")
@@ -143,7 +142,7 @@ def _lacks_something(standby: Standby) -> bool:
 def _arrive(
     hosts: list[Endpoint], new_visit: Callable[[Endpoint, Host], _Visit], seconds: float
 ) -> list[_Visit]:
-    look_ups = [_aside(partial(_addresses, host)) for host in hosts]
+    look_ups = [run_aside(partial(_addresses, host)) for host in hosts]
     wait(look_ups, seconds)
     groups, reachable = [], []
     for host, look_up in zip(hosts, look_ups, strict=True):
@@ -180,7 +179,7 @@ def _run(jobs: Sequence[tuple[_Visit, Callable[[Host], None]]], seconds: float) 
         job(host := replace(host, unseen=list(host.unseen)))
         return host
 
-    works = [_aside(partial(on_a_copy, job, visit.host)) for visit, job in jobs]
+    works = [run_aside(partial(on_a_copy, job, visit.host)) for visit, job in jobs]
     for (visit, _), work in zip(jobs, works, strict=True):
         visit.work = work
     done, _ = wait(works, seconds)
@@ -192,20 +191,6 @@ def _run(jobs: Sequence[tuple[_Visit, Callable[[Host], None]]], seconds: float) 
             visit.host.unseen.append(Unseen("more than its role, since it stopped answering", remedy))
         else:
             visit.host.error = f"no answer in {seconds:g} s"
-
-
-def _aside(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread: an executor's would keep the program waiting for a look-up that hangs."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="ridethrough doctor", daemon=True).start()
-    return future
 
 
 def _words(error: BaseException) -> str:

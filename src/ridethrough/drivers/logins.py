@@ -1,30 +1,19 @@
 """Logins that a caller can walk away from, for drivers whose own cannot be interrupted."""
 
 import asyncio
-import contextvars
-import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from ridethrough.runtime.base import CHECK_EVERY
+from ridethrough.runtime.threads import run_aside
 
 T = TypeVar("T")
 
 
 def connect_aside(connect: Callable[[], T], give_up: Callable[[], bool], timed_out: Exception) -> T:
     """A driver's connect cannot be interrupted, so it gets a thread, which a caller can walk away from."""
-    made: Future[Any] = Future()
-
-    def work() -> None:
-        try:
-            made.set_result(connect())
-        except BaseException as error:
-            made.set_exception(error)
-
-    threading.Thread(
-        target=contextvars.copy_context().run, args=(work,), name="ridethrough", daemon=True
-    ).start()
+    made = run_aside(connect)
     try:
         while not wait([made], CHECK_EVERY).done:
             if give_up():
@@ -32,8 +21,7 @@ def connect_aside(connect: Callable[[], T], give_up: Callable[[], bool], timed_o
     except BaseException:
         made.add_done_callback(_close_late)
         raise
-    result: T = made.result()
-    return result
+    return made.result()
 
 
 async def connect_in_task(

@@ -10,18 +10,16 @@ from ridethrough.engine.client import Lease
 from ridethrough.engine.commit import commit as commit_transaction
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
+from ridethrough.engine.reruns import prepare_rerun, transient_cause
 from ridethrough.engine.settle import COMMITTED_TOKEN, note_interruption
 from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Hook, Phase, Transaction
-from ridethrough.errors import CommitUnknown, Error
-from ridethrough.policy import Budget, involves_doubt
+from ridethrough.errors import CommitUnknown
+from ridethrough.policy import Budget
 
 T = TypeVar("T")
 
 log = logging.getLogger("ridethrough")
-
-FREE_RERUNS = 3
-"""Failures of our own making do not count against the policy, up to this many in one call."""
 
 
 class Call:
@@ -34,7 +32,6 @@ class Call:
         self._budget = budget
         self._kind = kind
         self._forks = self._client.forks
-        self._free_reruns = FREE_RERUNS
         self._wrote = self._maybe_committed = False
 
     def run(
@@ -88,46 +85,29 @@ class Call:
         self, transaction: Transaction, raised: Exception, before_rerun: Callable[[], None] | None
     ) -> tuple[Line, Book]:
         """Make ready for another attempt, or raise what ends the call."""
-        client, budget, failed = self._client, self._budget, transaction.line
+        client, lease, budget, failed = self._client, self.lease, self._budget, transaction.line
         self._wrote |= transaction.wrote
         self._maybe_committed |= transaction.maybe_committed
         was_dead = failed.is_lost and failed.idle_since is not None
         await transaction.roll_back()
         client.refuse_in_child(self._forks, raised)
         raised = transaction.explain(raised)
-        error = self._transient_cause(transaction, raised)
-        if error is None or (self.lease.pinned and self.lease.line is None):
+        is_over = transaction.escaped or transaction.phase is Phase.COMMITTED
+        cause = None if is_over else transient_cause(client, budget, raised, transaction.doom)
+        if cause is None or (lease.pinned and lease.line is None):
             raise raised
 
-        failed_at = client.now()
-        ours = was_dead or transaction.reruns_free or client.dialect.fault(error) is Fault.STALE_PLAN
-        if ours and self._free_reruns:
-            self._free_reruns -= 1
-            log.debug("Running again at once, after %s.", type(error).__name__)
-            if before_rerun:
-                before_rerun()
-            return await self.lease.ready(budget)
-
-        delay = budget.spend(error, failed_at)
-        if before_rerun:
-            before_rerun()
-        if self.lease.line is None:
+        async def waits_at_gate() -> bool:
+            if lease.line:
+                return False
             outages = client.reporter.counts["primaries_lost"]
-            line, _ = await self.lease.ready(budget)
-            # Waiting at the gate was the backoff.
-            if line.server != failed.server or client.reporter.counts["primaries_lost"] != outages:
-                delay = 0.0
-        client.reporter.emit(budget.retry(error, delay, failed_at))
-        await client.sleep(failed_at + delay - client.now())
-        return await self.lease.ready(budget)
+            line, _ = await lease.ready(budget)
+            return line.server != failed.server or client.reporter.counts["primaries_lost"] != outages
 
-    def _transient_cause(self, transaction: Transaction, raised: Exception) -> Exception | None:
-        if transaction.escaped or transaction.phase is Phase.COMMITTED or involves_doubt(raised):
-            return None
-        doom, policy = transaction.doom, self._budget.policy
-        if isinstance(doom, Error) or not self._client.dialect.RETRIES:
-            return None
-        return next((error for error in (doom, raised) if error and policy.classify(error)), None)
+        fault = client.dialect.fault(transaction.doom or cause)
+        is_ours = was_dead or transaction.reruns_free or fault is Fault.STALE_PLAN
+        await prepare_rerun(client, budget, cause, is_ours, before_rerun, waits_at_gate)
+        return await lease.ready(budget)
 
 
 async def run_hooks(hooks: Iterable[Hook], await_results: bool) -> None:

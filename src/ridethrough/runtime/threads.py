@@ -6,15 +6,16 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from ridethrough.coroutines import drive
 from ridethrough.runtime.base import READ, WRITE
 
+T = TypeVar("T")
+
 _POLL_EVENTS = {READ: select.POLLIN, WRITE: select.POLLOUT, READ | WRITE: select.POLLIN | select.POLLOUT}
-
-
 _READY = {select.POLLIN: READ, select.POLLOUT: WRITE}
 
 
@@ -25,6 +26,22 @@ def poll(fd: int, events: int, seconds: float | None) -> int:
         return 0
     # An error or a hang-up counts as ready, so that the driver finds it.
     return _READY.get(found[0][1], events)
+
+
+def run_aside(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread: an executor's would keep the program waiting for a call that hangs."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(
+        target=contextvars.copy_context().run, args=(run,), name="ridethrough", daemon=True
+    ).start()
+    return future
 
 
 class _Signal:

@@ -6,25 +6,24 @@ from typing import Any, cast
 
 from ridethrough.dialects.base import Command, Fault, Row
 from ridethrough.engine.call import Call
-from ridethrough.engine.client import Client, Lease
-from ridethrough.engine.commit import commit, execute_alone, execute_unprotected
+from ridethrough.engine.client import Client
+from ridethrough.engine.commit import commit
 from ridethrough.engine.errands import Body, Errand, ask_in
 from ridethrough.engine.functions import require_same_isolation
+from ridethrough.engine.guests import unmanaged
+from ridethrough.engine.guests.alone import run_alone
 from ridethrough.engine.guests.lease import GuestLease
 from ridethrough.engine.guests.ports import Work
 from ridethrough.engine.guests.transaction import GuestTransaction, link_of
-from ridethrough.engine.guests.unit import Unit, current_unit
+from ridethrough.engine.guests.unit import Unit, note_saved
 from ridethrough.engine.line import Line
 from ridethrough.engine.options import Options
 from ridethrough.engine.ports import Status
-from ridethrough.engine.settle import unknown
-from ridethrough.engine.slots import Book
 from ridethrough.engine.transaction import Phase, Transaction
 from ridethrough.errors import CommitUnknown, DeadlineExceeded, UsageError
 from ridethrough.policy import Budget, RetryPolicy, default_policy
 
 _AUTOCOMMIT = Options()
-_RESTORABLE = ("SET", "RESET")
 
 
 class Guest:
@@ -53,7 +52,7 @@ class Guest:
     async def prepare(self) -> None:
         """Before the framework makes a cursor: replace a connection that we have closed."""
         if self.is_dead and not (self.transaction or self._failure or self.unmanaged):
-            await self._live_line(self._budget())
+            await self.lease.live_line(self._budget())
 
     async def execute(self, work: Work) -> None:
         text = work.text
@@ -68,7 +67,7 @@ class Guest:
             await self._run_first(work)
         self.lease.pinned |= text.may_set_state
         if text.session_state or text.undoes:
-            self._note_state(work)
+            self.lease.note_state(work, self.transaction, self.unmanaged)
 
     async def begin(self) -> None:
         """Send BEGIN now, where work on the driver's own connection would otherwise commit by itself."""
@@ -78,7 +77,7 @@ class Guest:
             await transaction.flush()
 
         budget = self._budget()
-        line = await self._live_line(budget)
+        line = await self.lease.live_line(budget)
         if not (self.in_transaction or link_of(line).begins_by_itself):
             await self._begin_with(step, budget, self._options(line) or _AUTOCOMMIT)
 
@@ -104,7 +103,7 @@ class Guest:
         if transaction := self._ours() or await self._adopt():
             return await ask_in(transaction, make)
         budget = self._budget()
-        options = self._options(await self._live_line(budget))
+        options = self._options(await self.lease.live_line(budget))
         if options is None or self.unmanaged:
             raise UsageError("A key needs a transaction that the framework has begun.")
         answer: tuple[Transaction, Row] = await self._begin_with(
@@ -126,7 +125,7 @@ class Guest:
             await self.client.reporter.measure("COMMIT", commit(transaction))
         except Exception as error:
             if isinstance(error, CommitUnknown):
-                _note_saved()
+                note_saved()
             failed = self.transaction
             await self.roll_back(None)
             if failed and (final := failed.explain(error)) is not error:
@@ -138,7 +137,7 @@ class Guest:
         for sql in transaction.settings:
             self.lease.remember_setting(sql)
         if transaction.wrote or self.unit:
-            _note_saved()
+            note_saved()
         self._finish()
 
     async def roll_back(self, driver_rollback: Callable[[], None] | None) -> None:
@@ -209,13 +208,6 @@ class Guest:
     def _budget(self) -> Budget:
         return self.unit.budget if self.unit else Budget(self.policy or default_policy(), self.client.now())
 
-    async def _live_line(self, budget: Budget) -> Line:
-        """A dead one may not show the mode that its replacement will have."""
-        line = self.lease.line
-        if line and (not line.is_lost or link_of(line).driver_status() is not Status.IDLE):
-            return line
-        return (await self.lease.ready(budget))[0]
-
     def _ours(self) -> GuestTransaction | None:
         """The open transaction, unless the program has ended it on the driver's connection."""
         transaction = self.transaction
@@ -224,7 +216,7 @@ class Guest:
         return self.transaction
 
     def _let_go(self) -> None:
-        _note_saved()
+        note_saved()
         if transaction := self.transaction:
             transaction.slot.reusable = False
             self.lease.pinned |= bool(transaction.settings)
@@ -240,20 +232,12 @@ class Guest:
         if status is Status.LOST or line.is_lost:  # work that we did not see may have gone with it
             self._failure = line.lost_error()
             raise self._failure
-        book = self.client.ledger.book_for(line) or await self._open_ledger_elsewhere()
+        book = self.client.ledger.book_for(line) or await self.lease.book_from_elsewhere(self._budget())
         self.transaction = GuestTransaction(self.lease, line, book, self._budget().policy, options)
         self.transaction.adopt()
         if self.unit:
             self.unit.owned.append(self.transaction)
         return self.transaction
-
-    async def _open_ledger_elsewhere(self) -> Book:
-        """No chore can run on a line that is in a transaction."""
-        lease = Lease(self.client)
-        try:
-            return (await lease.ready(self._budget()))[1]
-        finally:
-            lease.release()
 
     def _options(self, line: Line) -> Options | None:
         options = link_of(line).mode()
@@ -283,7 +267,7 @@ class Guest:
             await self._run_in(adopted, work)
             return
         budget = self._budget()
-        line = await self._live_line(budget)
+        line = await self.lease.live_line(budget)
         if link_of(line).driver_status() in (Status.OPEN, Status.FAILED):
             await self._run_unmanaged(work)  # in autocommit, inside the driver's own transaction block
             return
@@ -323,83 +307,34 @@ class Guest:
         return answers[-1]
 
     async def _run_alone(self, work: Work, budget: Budget) -> None:
-        async def alone(transaction: Transaction) -> None:
-            statement = link_of(transaction.line).bind(work, with_commands=True)
-            # Our COMMIT would pass over results that the program has yet to read, or would add nothing.
-            text = work.text
-            if text.may_commit or (text.writes and not self.client.dialect.LEDGER_FORMAT):
-                is_atomic = work.is_plain and not text.may_commit  # executemany commits row by row
-                statement.deliver(await execute_unprotected(transaction, statement, is_atomic))
-                return
-            if text.writes or text.is_query or text.is_script or text.names or not work.is_plain:
-                await execute_alone(transaction, statement, statement.deliver)
-                return
-            # SET, SHOW and the like commit nothing, and some mean something else inside a transaction.
-            reply = await transaction.line.exchange([statement])
-            if reply.error:
-                transaction.fail(reply.error)
-            statement.deliver(reply.results[0])
-
         try:
-            _, transaction = await Call(self.lease, budget, _AUTOCOMMIT, GuestTransaction).run(alone)
+            call = Call(self.lease, budget, _AUTOCOMMIT, GuestTransaction)
+            _, transaction = await call.run(partial(run_alone, work))
         except CommitUnknown:
-            _note_saved()
+            note_saved()
             raise
         if transaction.wrote:
-            _note_saved()
+            note_saved()
 
     async def _run_unmanaged(self, work: Work) -> None:
-        """The program's own COMMIT has no mark, so a lost reply is left unknown."""
         if self.lease.line is None:
             await self.prepare()
-        line = self.lease.require_line()
-        link = link_of(line)
-        ends = work.text.controls_transaction or work.text.commits
-        may_commit = ends or (
-            work.text.writes and (link.status() is Status.IDLE or (link.bars_ledger and link.mode() is None))
-        )
-        if ends:
+        self.lease.require_line()
+        if (text := work.text).controls_transaction or text.commits:
             self._require_may_commit()
-            if self.transaction and self.transaction.doom and work.text.commits:
+            if self.transaction and self.transaction.doom and text.commits:
                 raise self.transaction.doom
             self._let_go()
             self.client.catalogue.forget()
-            self.unmanaged |= work.text.controls_transaction
-        await self._watch_unmanaged(line, work.run, may_commit and not line.is_lost)
-        if link.mode() is None and link.status() is Status.IDLE:
+            self.unmanaged |= text.controls_transaction
+        if await unmanaged.execute(self.lease, work):
             self.unmanaged = False
 
     async def _commit_unmanaged(self, driver_commit: Callable[[], None]) -> None:
         line = self.lease.line
         if self.unmanaged or (line and link_of(line).driver_status() in (Status.OPEN, Status.FAILED)):
-            line = self.lease.require_line()
-            await self._watch_unmanaged(line, driver_commit, may_commit=not line.is_lost)
+            await unmanaged.commit(self.lease, driver_commit)
         self._finish()
-
-    async def _watch_unmanaged(self, line: Line, operation: Callable[[], None], may_commit: bool) -> None:
-        if may_commit:
-            _note_saved()
-        try:
-            await line.watch(partial(link_of(line).call, operation))
-        except Exception as error:
-            if may_commit and line.is_lost:
-                raise unknown(
-                    self.client, None, "the program's own statement committed, with no mark"
-                ) from error
-            raise
-
-    def _note_state(self, work: Work) -> None:
-        text, transaction, line = work.text, self.transaction, self.lease.line
-        if not text.session_state:
-            self.lease.pinned |= bool(transaction and transaction.settings)  # which of them still hold?
-        elif text.session_state not in _RESTORABLE or text.is_script or self.unmanaged or line is None:
-            self.lease.pinned = True
-        elif transaction and link_of(line).undoes_settings:
-            transaction.settings.append(link_of(line).sent_sql(work))
-        else:
-            self.lease.remember_setting(link_of(line).sent_sql(work))
-        if line and text.session_state == "DISCARD":
-            link_of(line).forget_prepared()
 
     def _abandon(self) -> None:
         if self.transaction:
@@ -416,8 +351,3 @@ def _is_about_the_connection(transaction: Transaction, error: Exception) -> bool
     return (
         transaction.line.is_lost or transaction.slot_refused or fault in (Fault.STALE_PLAN, Fault.READ_ONLY)
     )
-
-
-def _note_saved() -> None:
-    if unit := current_unit():
-        unit.note_saved()

@@ -8,13 +8,16 @@ from contextvars import ContextVar
 from ridethrough.deadlines import current_deadline
 from ridethrough.dialects.base import Command
 from ridethrough.engine.client import Client, Lease
-from ridethrough.engine.guests.ports import GuestLink
+from ridethrough.engine.guests.ports import GuestLink, Work
+from ridethrough.engine.guests.transaction import GuestTransaction, link_of
 from ridethrough.engine.line import Line
 from ridethrough.engine.pool import NoLine
+from ridethrough.engine.ports import Status
 from ridethrough.engine.slots import Book
 from ridethrough.policy import Budget, RetryPolicy
 from ridethrough.transient import Transient, diagnose
 
+_RESTORABLE = ("SET", "RESET")
 _MOST_SETTINGS = 100
 
 _budget: ContextVar[Budget | None] = ContextVar("ridethrough_budget", default=None)
@@ -56,6 +59,20 @@ class GuestLease(Lease):
         self.latest: GuestLink | None = None
         self._reconnect = reconnect
 
+    def note_state(self, work: Work, transaction: GuestTransaction | None, is_unmanaged: bool) -> None:
+        """After a statement that set session state, or went back to a savepoint."""
+        text, line = work.text, self.line
+        if not text.session_state:
+            self.pinned |= bool(transaction and transaction.settings)  # which of them still hold?
+        elif text.session_state not in _RESTORABLE or text.is_script or is_unmanaged or line is None:
+            self.pinned = True
+        elif transaction and link_of(line).undoes_settings:
+            transaction.settings.append(link_of(line).sent_sql(work))
+        else:
+            self.remember_setting(link_of(line).sent_sql(work))
+        if line and text.session_state == "DISCARD":
+            link_of(line).forget_prepared()
+
     def remember_setting(self, sql: bytes) -> None:
         self.settings.pop(sql, None)
         self.settings[sql] = None
@@ -80,6 +97,21 @@ class GuestLease(Lease):
             return self.line, book
         with connecting_within(budget):
             return await super().ready(budget)
+
+    async def live_line(self, budget: Budget) -> Line:
+        """A dead one may not show the mode that its replacement will have."""
+        line = self.line
+        if line and (not line.is_lost or link_of(line).driver_status() is not Status.IDLE):
+            return line
+        return (await self.ready(budget))[0]
+
+    async def book_from_elsewhere(self, budget: Budget) -> Book:
+        """No chore can run on a line that is in a transaction."""
+        other = Lease(self.client)
+        try:
+            return (await other.ready(budget))[1]
+        finally:
+            other.release()
 
     def release(self) -> None:
         if line := self.line:

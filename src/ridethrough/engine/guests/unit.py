@@ -6,9 +6,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ridethrough.coroutines import drive
-from ridethrough.engine.call import FREE_RERUNS
 from ridethrough.engine.client import Client
 from ridethrough.engine.options import Options
+from ridethrough.engine.reruns import prepare_rerun, transient_cause
 from ridethrough.engine.transaction import Phase, Transaction
 from ridethrough.errors import Error, RetryExhausted, UsageError
 from ridethrough.policy import Budget, RetryPolicy, involves_doubt
@@ -25,6 +25,12 @@ _current: ContextVar["Unit | None"] = ContextVar("ridethrough_unit", default=Non
 def current_unit() -> "Unit | None":
     unit = _current.get()
     return unit if unit and unit.is_open else None
+
+
+def note_saved() -> None:
+    """Something may have been committed, so the running function must not run again."""
+    if unit := current_unit():
+        unit.note_saved()
 
 
 def refuse_stray_write() -> None:
@@ -108,20 +114,17 @@ class Unit:
             )
         return result
 
-    def transient_cause(self, raised: Exception) -> Exception | None:
-        if self.saved:
-            if not involves_doubt(raised):
-                raised.add_note(
-                    "Work that was committed before this error is saved, so nothing was run again."
-                )
+    def transient_cause(self, client: Client, raised: Exception) -> Exception | None:
+        if self.saved and not involves_doubt(raised):
+            raised.add_note("Work that was committed before this error is saved, so nothing was run again.")
+        lost_state = self._pinned is not None and self._pinned.lease.line is None
+        if self.saved or lost_state or not self.can_rerun or isinstance(raised, RetryExhausted):
             return None
         doom = self.conflict() or (self.own.doom if self.own else None)
-        lost_state = self._pinned is not None and self._pinned.lease.line is None
-        if not self.can_rerun or lost_state or involves_doubt(raised) or isinstance(doom, Error):
-            return None
-        if isinstance(raised, RetryExhausted):
-            return None
-        return next((error for error in (raised, doom) if error and self.budget.policy.classify(error)), None)
+        return transient_cause(client, self.budget, raised, doom)
+
+    async def waits_at_gate(self) -> bool:
+        return any(transaction.line.is_lost for transaction in self.transactions)
 
 
 async def run_unit(
@@ -146,7 +149,6 @@ async def _rerun(
     attempt: Callable[[Unit], Awaitable[T]],
 ) -> T:
     budget, forks = Budget(policy, client.now()), client.forks
-    free_reruns = FREE_RERUNS
     while True:
         unit = Unit(budget, options, carried)
         reset = _current.set(unit)
@@ -159,23 +161,15 @@ async def _rerun(
                 unit.note_saved()
                 final = escaped.explain(error)
                 raise final from final.__cause__
-            cause = unit.transient_cause(error) if client.dialect.RETRIES else None
-            if cause is None:
+            if (cause := unit.transient_cause(client, error)) is None:
                 if carried.restores_on_failure and not unit.saved:
                     carried.restore()
                 raise
-            now = client.now()
-            is_free = bool(unit.own and unit.own.reruns_free) and (free_reruns := free_reruns - 1) >= 0
-            delay = 0.0 if is_free else budget.spend(cause, now)
         finally:
             unit.is_open = False
             _current.reset(reset)
-        carried.reset()
-        if any(transaction.line.is_lost for transaction in unit.transactions):
-            delay = 0.0  # the gate does the waiting
-        if not is_free:
-            client.reporter.emit(budget.retry(cause, delay, now))
-            await client.sleep(delay)
+        is_ours = bool(unit.own and unit.own.reruns_free)
+        await prepare_rerun(client, budget, cause, is_ours, carried.reset, unit.waits_at_gate)
 
 
 @contextmanager
