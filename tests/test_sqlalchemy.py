@@ -264,6 +264,36 @@ def test_a_ledger_dropped_under_the_engine(app, direct):
 
 
 @every_driver
+def test_a_first_statement_that_the_driver_refuses_leaves_the_rest_in_a_transaction(app, direct):
+    insert = text("INSERT INTO orders (item) VALUES (:item)")
+
+    def refused_then(connection, end):
+        with pytest.raises(sa.exc.StatementError):
+            connection.execute(insert, {"item": object()})
+        connection.execute(insert, {"item": end.__name__})
+        end(connection)
+
+    for end in (sa.Connection.rollback, sa.Connection.commit) * 2:  # the second time, it is prepared
+        connected(app, lambda connection, end=end: refused_then(connection, end))
+    assert items(direct) == ["commit", "commit"]
+
+
+@every_driver
+def test_a_refused_begin_stops_its_statement(cluster, open_app):
+    cluster.wait_for_standbys()
+    app = open_app(cluster.url_via(*cluster.standbys) + "?target_session_attrs=standby")
+
+    def read(item, **options):
+        query = text("SELECT count(*) FROM orders WHERE item = :item")
+        return connected(app, lambda connection: connection.scalar(query, {"item": item}), **options)
+
+    for item in ("unprepared", "prepared", object()):
+        with pytest.raises(sa.exc.StatementError, match=r"serializable|adapt"):
+            read(item, isolation_level="SERIALIZABLE")
+        assert read("tea") == 0
+
+
+@every_driver
 def test_round_trips(app, relay, front_end):
     def count(call):
         for _ in range(8):
@@ -285,7 +315,7 @@ def test_round_trips(app, relay, front_end):
         ),
     ]
     # Unprotected, every driver takes 3, 3, 1 and 1.
-    expected = {"sqlalchemy-psycopg2": [3, 3, 2, 2], "sqlalchemy-asyncpg": [3, 3, 3, 3]}
+    expected = {"sqlalchemy-psycopg2": [3, 3, 2, 2], "sqlalchemy-asyncpg": [2, 2, 2, 2]}
     assert counts == expected.get(front_end, [2, 2, 2, 1])
 
 

@@ -29,7 +29,7 @@ class DriverCall:
     """A statement that the driver runs in its own way, between our commands."""
 
     def __init__(self, work: Work) -> None:
-        self.template, self.text = work.template, work.text
+        self.template, self.text, self.is_plain = work.template, work.text, work.is_plain
         self.run = work.run
 
     def deliver(self, result: object) -> None:

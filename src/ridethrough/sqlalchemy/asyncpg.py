@@ -1,7 +1,8 @@
 """An asyncpg connection, inside SQLAlchemy's adapter for it."""
 
+import struct
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import asyncpg
@@ -18,6 +19,7 @@ from ridethrough.sqlalchemy import private
 from ridethrough.transient import unwrapped
 
 _ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+_OPENINGS = {("begin",), ("begin", "label")}
 
 
 class AsyncpgLink(ScriptLink):
@@ -60,6 +62,29 @@ class AsyncpgLink(ScriptLink):
 
     def _after_error(self, error: Exception) -> None:
         self._failed |= getattr(unwrapped(error)[-1], "severity", None) is not None
+
+    async def _call(self, before: Sequence[Command], call: DriverCall) -> Exception | None:
+        """asyncpg has no pipeline, so BEGIN is written to its socket just ahead of the statement."""
+        opens = tuple(each.name for each in before) in _OPENINGS and self.status() is Status.IDLE
+        if not (opens and call.is_plain):  # a server-side cursor wants to have seen the transaction begin
+            return await super()._call(before, call)
+        private.write_ahead_of_asyncpg(self.connection, _unsynced(*before))
+        private.note_asyncpg_transaction(self._adapted, True)
+        self._failed = False
+        error = self._attempt(call.run)
+        if self.status() is Status.IDLE:  # BEGIN failed, or asyncpg refused the parameters and sent nothing
+            try:
+                await_only(self._sync())
+            except _ERRORS as failure:
+                self._after_error(failure)
+                error = private.asyncpg_error(self._adapted, failure)
+            if self.status() is Status.IDLE:
+                private.note_asyncpg_transaction(self._adapted, False)
+        return error
+
+    async def _sync(self) -> None:
+        """Not `execute`: after an error, the server ignores a simple query until it has had a Sync."""
+        await (await self.connection.prepare("", name="")).fetch()
 
     async def _send_steps(self, steps: Sequence[Command]) -> Reply:
         connection = self.connection
@@ -119,6 +144,17 @@ class AsyncpgLink(ScriptLink):
     def close(self, cancel: bool = False) -> None:
         self._tether.close()
         self.connection.terminate()
+
+
+@lru_cache(maxsize=512)
+def _unsynced(*commands: Command) -> bytes:
+    """Parse, Bind and Execute for each, all unnamed. After an error the server skips to the next Sync."""
+
+    def message(kind: bytes, body: bytes) -> bytes:
+        return kind + struct.pack("!i", len(body) + 4) + body
+
+    run = message(b"B", bytes(8)) + message(b"E", bytes(5))
+    return b"".join(message(b"P", b"\0" + each.sql + bytes(3)) + run for each in commands)
 
 
 def _note_replication_warning(warnings: list[None], connection: object, message: Any) -> None:

@@ -122,6 +122,11 @@ def asyncpg_socket(connection: Any) -> int | None:
     return None if connection.is_closed() else int(connection._transport.get_extra_info("socket").fileno())
 
 
+def write_ahead_of_asyncpg(connection: Any, messages: bytes) -> None:
+    """asyncpg passes over the replies to commands that have no rows and no Sync, and raises their errors."""
+    connection._transport.write(messages)
+
+
 def asyncpg_error(adapted: Any, error: Exception) -> Exception:
     try:
         adapted._handle_exception(error)
