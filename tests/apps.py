@@ -26,6 +26,7 @@ from support import Awaited, MySQLdb
 import ridethrough
 import ridethrough.django
 import ridethrough.sqlalchemy as rts
+from ridethrough.sqlalchemy.protection import protection_of
 
 
 def like(body, adapter):
@@ -175,6 +176,7 @@ class SqlalchemyApp:
 
     def close(self):
         self.runner.call(self.sync_engine.dispose)
+        protection_of(self.engine).client.pool.close()  # or it would watch its servers for a minute more
         self.runner.stop()
 
     def _handle(self, target):
@@ -264,6 +266,7 @@ class DjangoApp:
         self.connection.close()
         if self.connection.vendor == "postgresql":
             self.connection.close_pool()
+        self.connection.connector().client.pool.close()
         del connections[self.alias], connections.settings[self.alias]
 
     def sql(self, text):

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import re
@@ -26,6 +27,10 @@ collect_ignore = (
     if _odbc and (_odbc.drivers() or os.environ.get("CI"))
     else ["test_sqlserver.py", "test_odbc_addresses.py"]
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk all that the tests have imported
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,3 @@
-import gc
 import itertools
 import logging
 import random
@@ -18,9 +17,7 @@ STEPS = range(1, 15)
 @pytest.fixture(autouse=True)
 def quiet():
     logging.disable(logging.CRITICAL)
-    gc.freeze()  # or every collection would walk all that the other tests have imported
     yield
-    gc.unfreeze()
     logging.disable(logging.NOTSET)
 
 

@@ -62,7 +62,7 @@ class Distribution:
 POSTGRESQL = Distribution(
     "PostgreSQL",
     "RIDETHROUGH_PG_BIN",
-    ("postgres", "initdb", "pg_basebackup"),
+    ("postgres", "initdb", "pg_basebackup", "pg_resetwal"),
     13,
     ("/usr/lib/postgresql/*/bin", "/usr/pgsql-*/bin", "/opt/homebrew/opt/postgresql@*/bin"),
     conda_package="postgresql",

@@ -1,6 +1,8 @@
 """One PostgreSQL server."""
 
+import secrets
 import signal
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,9 @@ from typing import Any
 import psycopg
 
 from ridethrough.lab.base_node import BaseNode, addresses
-from ridethrough.lab.binaries import postgresql_bin
+from ridethrough.lab.binaries import POSTGRESQL, postgresql_bin
 from ridethrough.lab.processes import Workspace, run, wait_until
+from ridethrough.lab.templates import template
 
 SETTINGS = {
     "listen_addresses": "127.0.0.1",
@@ -20,6 +23,19 @@ SETTINGS = {
     "wal_keep_size": "128MB",
     "wal_retrieve_retry_interval": "50ms",
 }
+
+_INITDB = [
+    "--username=postgres",
+    "--auth=reject",
+    "--no-sync",
+    "--locale=C",
+    "--encoding=UTF8",
+    "--wal-segsize=1",
+]
+_WHO_MAY_LOG_IN = """local all,replication all scram-sha-256
+host all,replication all 127.0.0.1/32 scram-sha-256
+host all,replication all ::1/128 scram-sha-256
+"""
 
 _PROMOTE = """DO $$ BEGIN
     PERFORM pg_promote(wait => false);
@@ -49,17 +65,16 @@ class Node(BaseNode):
         return query(self.url, sql, params)
 
     def create(self) -> None:
-        password_file = self._workspace.write("password", self._password)
-        options = ["--no-sync", "--locale=C", "--encoding=UTF8", "--wal-segsize=1", "--auth=scram-sha-256"]
-        run(
-            [
-                postgresql_bin() / "initdb",
-                self.data,
-                "--username=postgres",
-                f"--pwfile={password_file}",
-                *options,
-            ]
-        )
+        programs, data = postgresql_bin(), self.data
+        empty = template(POSTGRESQL, _INITDB, lambda made: run([programs / "initdb", made, *_INITDB]))
+        self._workspace.copy_in(empty, data)
+        # Each copy must be a cluster of its own. pg_resetwal mends the checksum, and the log to match.
+        with (data / "global/pg_control").open("r+b") as control:
+            control.write(secrets.randbits(63).to_bytes(8, sys.byteorder))
+        run([programs / "pg_resetwal", "--force", data])
+        set_password = f"ALTER ROLE postgres PASSWORD '{self._password}'\n"
+        run([programs / "postgres", "--single", "-F", "-D", data, "postgres"], stdin=set_password)
+        self._workspace.write(f"{self.name}/pg_hba.conf", _WHO_MAY_LOG_IN)
         self.start()
 
     def copy(self, primary: "Node") -> None:

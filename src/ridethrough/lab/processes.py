@@ -77,8 +77,10 @@ def can_run(program: str | Path) -> bool:
         return False
 
 
-def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, **_as_server_user(environment))
+def run(command: Sequence[str | Path], environment: Mapping[str, str] | None = None, stdin: str = "") -> None:
+    done = subprocess.run(
+        command, input=stdin, capture_output=True, text=True, **_as_server_user(environment)
+    )
     if done.returncode:
         raise SetupError(f"{Path(command[0]).name} failed: {(done.stderr or done.stdout).strip()}")
 
@@ -114,8 +116,7 @@ class Workspace:
 
     def copy_in(self, source: Path, folder: Path) -> None:
         shutil.copytree(source, folder)
-        for path in [folder, *folder.rglob("*")]:
-            _hand_over(path)
+        _hand_over(folder, *folder.rglob("*"))
 
     def launch(self, name: str, command: Sequence[str | Path]) -> "Process":
         process = Process(command, self.folder / f"{name}.log")
@@ -223,9 +224,10 @@ def _as_server_user(environment: Mapping[str, str] | None = None) -> dict[str, A
     return options
 
 
-def _hand_over(path: Path) -> None:
+def _hand_over(*paths: Path) -> None:
     if "user" in (options := _as_server_user()):
-        os.chown(path, options["user"], options["group"])
+        for path in paths:
+            os.chown(path, options["user"], options["group"])
 
 
 @cache

@@ -1,15 +1,14 @@
 """Where MariaDB and MySQL differ: their settings, their first start and their words for replication."""
 
-import hashlib
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ridethrough.errors import UsageError
-from ridethrough.lab.binaries import MARIADB, MYSQL, Distribution, cached, programs_of, version_of
-from ridethrough.lab.processes import Workspace, run
+from ridethrough.lab.binaries import MARIADB, MYSQL, Distribution, programs_of
+from ridethrough.lab.processes import run
+from ridethrough.lab.templates import template
 
 _STORAGE = {
     "innodb_buffer_pool_size": "32M",
@@ -63,20 +62,14 @@ class Flavor(ABC):
         return {**_SETTINGS, **self.storage, **self.replication}
 
     def template(self, settings: Mapping[str, object]) -> Path:
-        """An empty data directory to copy, since making one takes seconds."""
         fixed = {name: settings[name] for name in _FIXED_AT_CREATION if name in settings}
         options = [f"--{name}={value}" for name, value in {**self.storage, **fixed}.items()]
 
-        def make(template: Path) -> None:
-            with Workspace() as workspace:
-                data = workspace.folder / "data"
-                self._initialise([f"--datadir={data}", f"--tmpdir={workspace.folder}", *options])
-                (data / "auto.cnf").unlink(missing_ok=True)  # each copy makes its own server_uuid
-                workspace.remove(template)
-                shutil.copytree(data, template)
+        def initialise(data: Path) -> None:
+            self._initialise([f"--datadir={data}", f"--tmpdir={data.parent}", *options])
+            (data / "auto.cnf").unlink(missing_ok=True)  # each copy makes its own server_uuid
 
-        recipe = repr((self.server, version_of(self.distribution), options))
-        return cached(f"{self.name}-data-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}", make)
+        return template(self.distribution, options, initialise)
 
     def keep_relay_log(self, status: Mapping[str, Any]) -> tuple[str, tuple[Any, ...]] | None:
         """What to run before the applier starts while the receiver is stopped."""
