@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import aiomysql
+import psycopg
 import pymysql
 import pytest
 from support import MySQLdb
@@ -179,6 +180,13 @@ def test_the_fixtures_lead_to_the_primary(mysql_cluster, mysql_relay):
         connect(mysql_cluster.url)
     with pytest.raises(UsageError, match="is the primary"):
         mysql_cluster.rejoin(mysql_cluster.primary)
+
+
+def test_postgresql_clusters_share_neither_identity_nor_password(server, pg_cluster):
+    identity = "SELECT system_identifier FROM pg_control_system()"
+    assert server.primary.value(identity) != pg_cluster.primary.value(identity)
+    with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
+        psycopg.connect(pg_cluster.primary.url, password=server.password)
 
 
 def test_unknown_names_are_refused():

@@ -171,7 +171,7 @@ class Backend:
                 raise ServerError("42704", step.sql.decode())
             case "role":
                 timeline = server.timeline and f"{server.timeline:08X}"
-                return ["7", f"{id(server)}.{server.started}", timeline, "t", str(self.pid), "1"]
+                return ["7", f"{id(server)}.{server.started}", timeline, "off", str(self.pid), "1"]
             case "still_standby":
                 return ["f" if server.timeline else "t"]
             case "activity":

@@ -52,10 +52,12 @@ class GuestLinkBase:
         return Status.LOST if self._tether.is_cut else self.driver_status()
 
     async def exchange(self, steps: Sequence[Any]) -> Reply:
-        calls = [n for n, step in enumerate(steps) if isinstance(step, DriverCall)]
-        if not calls:
-            return await self._send_steps(steps)
-        position = calls[0]
+        for position, step in enumerate(steps):
+            if isinstance(step, DriverCall):
+                return await self._exchange_around(steps, position)
+        return await self._send_steps(steps)
+
+    async def _exchange_around(self, steps: Sequence[Any], position: int) -> Reply:
         before, call, after = [*steps[:position]], steps[position], [*steps[position + 1 :]]
         # Steps outside BEGIN and COMMIT must form one transaction.
         is_lone = bool(after) and not before and self.status() is Status.IDLE

@@ -1,6 +1,5 @@
 """A rerun must get the same arguments as the first attempt."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -37,8 +36,10 @@ _is_dataclass: Callable[[Any], bool] = functools.lru_cache(maxsize=512)(dataclas
 def closed_over(function: object) -> list[object]:
     values = []
     for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
+        try:  # noqa: SIM105 (this is on every transaction's path)
             values.append(cell.cell_contents)
+        except ValueError:  # not assigned yet
+            pass
     return values
 
 

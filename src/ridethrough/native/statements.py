@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 from ridethrough.dialects.base import Effect, Fault
 from ridethrough.drivers.base import NativeLink, NativeStatement
@@ -50,8 +51,7 @@ def load_value(statement: NativeStatement, result: Any, request: Request) -> Any
     return statement.value(result)
 
 
-def link_of(line: Line) -> NativeLink:
-    return cast(NativeLink, line.link)
+link_of: Callable[[Line], NativeLink] = attrgetter("link")
 
 
 def encode(transaction: Transaction, request: Request) -> NativeStatement:

@@ -19,7 +19,7 @@ _SHOW_ISOLATION = Command(
 
 
 @cache
-def begin(isolation: str | None = None, read_only: bool | None = None) -> Command:
+def begin(isolation: str | None, read_only: bool | None, /) -> Command:
     level = f"SET TRANSACTION ISOLATION LEVEL {isolation.upper()}" if isolation else ""
     return command("begin", level, "START TRANSACTION READ ONLY" if read_only else "START TRANSACTION")
 
@@ -47,7 +47,7 @@ class MySQL(LedgerTables):
 
     def around_read(self, may_write: bool) -> tuple[Commands, Commands]:
         # The server refuses when it opens the tables, before a function could catch the error.
-        return ((begin(read_only=True),), (COMMIT,)) if may_write else ((), ())
+        return ((begin(None, True),), (COMMIT,)) if may_write else ((), ())
 
     def begin(self, isolation: str | None, read_only: bool | None, deferrable: bool) -> Command:
         return begin(isolation, read_only)

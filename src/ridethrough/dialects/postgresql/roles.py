@@ -4,27 +4,29 @@ from ridethrough.dialects.base import Activity, Ask, Command, Role, Server
 
 __all__ = ["activity", "is_still_standby", "role"]
 
-# Read-only by the server's or the database's setting is a demotion. By the role's or the
-# client's, it is the user's own choice, and no other server would be different.
+# Every connection asks this with its server's caches cold, where each view or operator costs dearly.
 _ROLE = Command(
     "role",
     b"""SELECT system_identifier, extract(epoch FROM pg_postmaster_start_time())::text,
-    CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END,
-    CASE WHEN current_setting('default_transaction_read_only') = 'off' THEN true
-         ELSE (SELECT source IN ('user', 'database user', 'client', 'session')
-               FROM pg_settings WHERE name = 'default_transaction_read_only') END,
-    pg_backend_pid(), coalesce(to_regnamespace('ridethrough')::oid, 0)
+    CASE WHEN NOT pg_is_in_recovery() THEN pg_walfile_name(pg_current_wal_lsn()) END,
+    current_setting('default_transaction_read_only'), pg_backend_pid(), to_regnamespace('ridethrough')::oid
 FROM pg_control_system()""",
 )
-
+# Read-only by the server's or the database's setting is a demotion. By the role's or the
+# client's, it is the user's own choice, and no other server would be different.
+_IS_OWN_CHOICE = Command(
+    "read_only_by",
+    b"SELECT setting = 'off' OR source IN ('user', 'database user', 'client', 'session') "
+    b"FROM pg_settings WHERE name = 'default_transaction_read_only'",
+)
 _STILL_STANDBY = Command("still_standby", b"SELECT pg_is_in_recovery()")
 
 
 async def role(ask: Ask) -> Role:
-    cluster, started, timeline, accepts_writes, backend, ledger_stamp = await ask(_ROLE)
-    number = int(timeline, 16) if timeline else None
-    server = Server(str(cluster), str(started), number, writable=bool(number) and accepts_writes == "t")
-    return Role(server, int(backend or 0), ledger_stamp)
+    cluster, started, wal_file, read_only, backend, ledger_stamp = await ask(_ROLE)
+    timeline = int(wal_file[:8], 16) if wal_file else None
+    writable = bool(timeline) and (read_only == "off" or (await ask(_IS_OWN_CHOICE))[0] == "t")
+    return Role(Server(str(cluster), str(started), timeline, writable), int(backend or 0), ledger_stamp or "")
 
 
 async def is_still_standby(ask: Ask) -> bool:

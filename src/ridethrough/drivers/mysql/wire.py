@@ -19,7 +19,7 @@ from ridethrough.runtime.tether import Tether
 from ridethrough.transient import diagnose
 
 _JOIN = b";\n"
-_BEGIN = begin()
+_BEGIN = begin(None, None)
 _AUTOCOMMIT = Command("autocommit", b"SET autocommit = 1")
 _NO_AUTOCOMMIT = Command("no_autocommit", b"SET autocommit = 0")
 _TURN_AUTOCOMMIT_OFF = ("no_autocommit", "canary")
@@ -75,12 +75,12 @@ class Wire:
             await self._drop_results()
         await self._get_ready(undoes=commands[0].name in ("rollback", "rollback_to"))
         own, skips_begin = self._owed(commands), _BEGIN in commands and self._begins_by_itself
-        if sent := [each for each in (*own, *commands) if not (skips_begin and each is _BEGIN)]:
+        if sent := [each for each in (*own, *commands) if not (skips_begin and each == _BEGIN)]:
             await self._write(_JOIN.join(each.sql for each in sent), several=True, first=sent[0])
         is_first = True
         for index, command in enumerate((*own, *commands)):
             result = None
-            if not (skips_begin and command is _BEGIN):
+            if not (skips_begin and command == _BEGIN):
                 result, is_first = await self._read(command, is_first), False
             self._note_done(command, result)
             if index >= len(own):

@@ -1,6 +1,5 @@
 """A psycopg connection that a framework made."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import psycopg
@@ -12,7 +11,7 @@ from ridethrough.drivers.psycopg.link import STATUS, PsycopgLink
 from ridethrough.drivers.psycopg.prepared import Prepared
 from ridethrough.engine.guests.ports import GuestStatement, Work
 from ridethrough.engine.options import Options
-from ridethrough.engine.ports import Reply, Status
+from ridethrough.engine.ports import Status
 
 _STOCK_EXECUTE = (psycopg.Cursor.execute, psycopg.AsyncCursor.execute)
 _PREPARE_THRESHOLD = 5
@@ -44,8 +43,8 @@ class _CursorStatement:
 class PsycopgGuestLink(GuestLinkBase, PsycopgLink):
     commits_alone = False
 
-    async def _send_steps(self, steps: Sequence[Any]) -> Reply:
-        return await PsycopgLink.exchange(self, steps)
+    status = PsycopgLink.status
+    _send_steps = PsycopgLink.exchange
 
     def identify(self, backend: int) -> bool:
         if is_direct := super().identify(backend):

@@ -84,17 +84,13 @@ class GuestLease(Lease):
         self.pinned, self._loss = False, None
 
     async def ready(self, budget: Budget) -> tuple[Line, Book]:
-        client = self.client
-        client.gate.use(client.now())
-        if (line := self.line) and (line.is_lost or not client.pool.is_current(line)):
+        client, line = self.client, self.line
+        client.gate.use(now := client.now())
+        if line and (line.is_lost or not client.pool.is_current(line)):
             self._leave_if_unfit(line)
-        if (
-            self.line
-            and not self.line.is_lost
-            and (book := client.ledger.book_if_ready(self.line, client.now()))
-        ):
-            self.line.patience = budget.policy.timeout
-            return self.line, book
+        if line and line is self.line and (book := client.ledger.book_if_ready(line, now)):
+            line.patience = budget.policy.timeout
+            return line, book
         with connecting_within(budget):
             return await super().ready(budget)
 

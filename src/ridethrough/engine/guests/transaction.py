@@ -1,7 +1,9 @@
 """A transaction that a framework begins and ends."""
 
 import re
-from typing import Any, cast
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
 
 from ridethrough.dialects.base import Text
 from ridethrough.engine.guests.ports import GuestLink, Work
@@ -14,8 +16,7 @@ from ridethrough.errors import Error
 _NAMES_LEDGER = re.compile(r"\bridethrough\b")
 
 
-def link_of(line: Line) -> GuestLink:
-    return cast(GuestLink, line.link)
+link_of: Callable[[Line], GuestLink] = attrgetter("link")
 
 
 class GuestTransaction(Transaction):
