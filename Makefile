@@ -7,7 +7,7 @@ drill: .venv/.drill
 	$(BIN)/ridethrough drill
 
 test: .venv/.dev
-	$(BIN)/pytest -n 4 $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff check .

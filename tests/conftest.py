@@ -106,6 +106,24 @@ def cluster(request, system):
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def replicated_servers():
+    def start(system):
+        cluster = stack.enter_context(system.new_cluster())
+        cluster.primary.query(system.tables)
+        cluster.wait_for_standbys()
+        return cluster
+
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(start)
+
+
+@pytest.fixture
+def standby(replicated_servers, system):
+    """One of each kind, for all the tests that only read from it."""
+    return replicated_servers(system).standbys[0]
+
+
 @pytest.fixture
 def async_cluster(system):
     with system.new_cluster(synchronous=False) as cluster:

@@ -26,14 +26,15 @@ def run(*command, **options):
 def test_an_installed_wheel_runs_the_drill(tmp_path):
     assert run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT).returncode == 0
     (wheel,) = tmp_path.glob("*.whl")
-    venv.create(tmp_path / "venv", with_pip=True)
-    pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/ridethrough"
+    venv.create(tmp_path / "venv")
+    install = [sys.executable, "-m", "pip", "--python", tmp_path / "venv", "install", "--no-compile"]
+    command = tmp_path / "venv/bin/ridethrough"
 
-    assert run(pip, "install", wheel).returncode == 0
+    assert run(*install, wheel).returncode == 0
     bare = run(command, "drill", cwd=tmp_path)
     assert bare.returncode == 1 and "pip install 'ridethrough[drill]'" in bare.stderr
 
-    assert run(pip, "install", f"{wheel}[drill]").returncode == 0
+    assert run(*install, f"{wheel}[drill]").returncode == 0
     drill = run(command, "drill", "--json", "--html=report.html", cwd=tmp_path)
     assert drill.returncode == 0, drill.stderr
     unprotected, retrying, ours = json.loads(drill.stdout)["clients"]

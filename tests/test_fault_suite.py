@@ -186,6 +186,7 @@ def test_an_unknown_commit_is_not_the_frameworks_error(open_app, url, direct, re
         with pytest.raises(CommitUnknown) as raised:
             run(body)
         outage.release()
+        assert 0 < outage.times_fired < 15, "it must not log in again without rest"
         assert app.resolve(raised.value.token) is True
     order(app, "later")
     assert (items(direct), ran) == (["tea", "tea", "later"], [])
@@ -320,10 +321,9 @@ def test_a_dead_idle_connection_is_unnoticed(app, direct, relay, events):
 
 
 @in_frameworks
-def test_a_replica_url(cluster, open_app):
-    cluster.wait_for_standbys()
-    app = open_app(cluster.url_via(*cluster.standbys) + "?target_session_attrs=standby")
+def test_a_replica_url(standby, open_app):
+    app = open_app(standby.url + "?target_session_attrs=standby")
     for _ in range(2):
         assert app.autocommit(app.system.is_standby) == [(True,)]
         assert app.transaction(lambda tx: tx.sql("SELECT count(*) FROM accounts")) == [(2,)]
-        cluster.standbys[0].restart()
+        standby.restart()

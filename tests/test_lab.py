@@ -1,4 +1,4 @@
-"""The lab's MariaDB and MySQL clusters, seen through plain drivers."""
+"""The lab's clusters, seen through plain drivers."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

@@ -279,9 +279,8 @@ def test_a_first_statement_that_the_driver_refuses_leaves_the_rest_in_a_transact
 
 
 @every_driver
-def test_a_refused_begin_stops_its_statement(cluster, open_app):
-    cluster.wait_for_standbys()
-    app = open_app(cluster.url_via(*cluster.standbys) + "?target_session_attrs=standby")
+def test_a_refused_begin_stops_its_statement(standby, open_app):
+    app = open_app(standby.url + "?target_session_attrs=standby")
 
     def read(item, **options):
         query = text("SELECT count(*) FROM orders WHERE item = :item")

@@ -16,7 +16,7 @@ COMMITTED_TOKEN = "rt1.committed"
 """For a call that was interrupted after its commit had been confirmed."""
 
 _TOKEN = re.compile(r"rt1\.([0-9a-f]{32})\.(\d{1,18})\.(\d{1,10})\.([\w/-]{1,80})", re.ASCII)
-_PAUSE = 0.02
+_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 
 
 def token_of(receipt: Receipt) -> str:
@@ -86,6 +86,7 @@ async def settle(client: Client, receipt: Receipt, timeout: float) -> tuple[bool
 async def _seal(lease: Lease, receipt: Receipt, timeout: float) -> tuple[int | None, Server]:
     client = lease.client
     until = min(client.now() + timeout, current_deadline())
+    pause_after_loss = 0.0
     while True:
         line, _ = await lease.acquire(until, timeout, settling=True)
         reply = await line.exchange(client.ledger.dialect.seal(receipt), committing=True)
@@ -109,6 +110,9 @@ async def _seal(lease: Lease, receipt: Receipt, timeout: float) -> tuple[int | N
             ) from error
         if not line.is_lost or fault:
             await client.sleep(_PAUSE)
+        else:  # at once the first time; then ever slower, or each caller in doubt would log in without rest
+            await client.sleep(min(pause_after_loss, until - client.now() - _PAUSE))
+            pause_after_loss = min(2 * pause_after_loss + _PAUSE, _LONGEST_PAUSE)
 
 
 def unknown(client: Client, receipt: Receipt | None, why: str) -> CommitUnknown:

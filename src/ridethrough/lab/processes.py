@@ -31,11 +31,13 @@ class MissingProgram(SetupError):
 
 def wait_until(condition: Callable[[], T | None], what: str = "a condition", timeout: float = 60.0) -> T:
     """Poll until the condition gives a true value, and return it."""
-    ends = time.monotonic() + timeout
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > ends:
+        if (waited := time.monotonic() - began) > timeout:
             raise TimeoutError(f"Waited {timeout:g} s for {what}.")
-        time.sleep(0.005)
+        time.sleep(
+            min(0.005 + waited / 5, 0.05)
+        )  # asking a server takes a login, which slows what is awaited
     return result
 
 
