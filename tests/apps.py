@@ -165,9 +165,12 @@ class SqlalchemyApp:
         return self.runner.call(run)
 
     def autocommit(self, sql):
+        return self.in_autocommit(lambda handle: handle.sql(sql))
+
+    def in_autocommit(self, body):
         def run():
             with self.sync_engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-                return self._handle(connection).sql(sql)
+                return body(self._handle(connection))
 
         return self.runner.call(run)
 
@@ -258,6 +261,9 @@ class DjangoApp:
 
     def autocommit(self, sql):
         return self._request(self.sql, sql)
+
+    def in_autocommit(self, body):
+        return self._request(body, self._handle())
 
     def resolve(self, token):
         return ridethrough.django.resolve(token, self.alias)

@@ -413,6 +413,20 @@ def test_a_driver_that_refuses_several_statements_still_does(app, direct):
     assert items(direct) == ["a;b", "tea", "tea"]
 
 
+@in_frameworks
+@pytest.mark.parametrize("replaced", [False, True])
+def test_set_transaction_in_autocommit_reaches_the_next_statement_only(app, direct, relay, replaced):
+    def body(tx):
+        tx.sql("SET TRANSACTION READ ONLY -- for the next")
+        assert not replaced or relay.disconnect()
+        with pytest.raises(app.error, match="READ ONLY"):
+            tx.sql(insert("refused"))  # its table's name is looked up first
+        tx.sql(insert("tea"))
+
+    app.in_autocommit(body)
+    assert items(direct) == ["tea"]
+
+
 @everywhere
 def test_round_trips(app, relay, front_end):
     def trips(run, *args):

@@ -68,6 +68,8 @@ class Course(NamedTuple):
     locks_tables: bool | None = None
     only_sets: bool = False
     """It needs no transaction, and may have to come before the one that it is meant for."""
+    shapes_next: bool = False
+    """It is SET TRANSACTION, which holds for the next one only."""
     uses_no_table: bool = False
     """So the server may not count its transaction as begun."""
     declines_to_wait: bool = False
@@ -136,6 +138,7 @@ def _read(sql: bytes) -> Course:
         leaves_open,
         locks_tables,
         only_sets=not has_names and all(each.startswith(("set", "show", "use")) for each in statements),
+        shapes_next=len(statements) == 1 and code.startswith("set transaction"),
         uses_no_table=all(_QUERY.match(each) and " from " not in each for each in statements),
         declines_to_wait=bool(re.search(r"\bnowait\b", code)),
         is_one=bool(statements) and b";" not in sql.rstrip(b"; \t\r\n"),

@@ -7,6 +7,7 @@ from ridethrough.dialects.base import Command, Effect, Row, Text
 from ridethrough.dialects.mysql.text import Course
 from ridethrough.drivers.guests import DriverCall
 from ridethrough.drivers.mysql.link import MySQLLink
+from ridethrough.drivers.mysql.wire import ready_to_join
 from ridethrough.engine.catalogue import Catalogue
 from ridethrough.engine.guests.ports import GuestStatement, Work
 from ridethrough.engine.guests.unit import current_unit
@@ -110,7 +111,8 @@ class MySQLGuestLink(MySQLLink):
         return self.wire.last_sql
 
     def carried_over(self) -> list[bytes]:
-        return [b"DO LAST_INSERT_ID(%d)" % self.wire.insert_id] if self.wire.insert_id else []
+        insert_id = [b"DO LAST_INSERT_ID(%d)" % self.wire.insert_id] if self.wire.insert_id else []
+        return [*insert_id, *map(ready_to_join, self.wire.shaping)]
 
     def forget_prepared(self) -> None:
         pass

@@ -11,6 +11,7 @@ from ridethrough.drivers.base import Watch
 from ridethrough.drivers.dbapi.statement import DbapiStatement, Fetched, fetched_from
 from ridethrough.drivers.mysql.bulk import MySQLTarget
 from ridethrough.drivers.mysql.link import MySQLLink
+from ridethrough.drivers.mysql.wire import ready_to_join
 from ridethrough.errors import UsageError
 
 
@@ -62,7 +63,7 @@ class NativeMySQLLink(MySQLLink):
             return None
         sql = statement.sql
         data = sql.encode(self.connection.encoding, "surrogateescape") if isinstance(sql, str) else sql
-        data = data.rstrip(b"; \t\r\n") + b"\n"  # it may end in a comment
+        data = ready_to_join(data)
         return None if b";\n" in data else Command("queued", data)
 
     async def _execute(self, statement: _Statement) -> Fetched | None:

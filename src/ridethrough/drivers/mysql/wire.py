@@ -11,7 +11,7 @@ from typing import Any
 from ridethrough.dialects.base import Command, Fault
 from ridethrough.dialects.mysql import errors
 from ridethrough.dialects.mysql.dialect import COMMIT, begin
-from ridethrough.dialects.mysql.text import Course
+from ridethrough.dialects.mysql.text import Course, read_course
 from ridethrough.drivers.dbapi.statement import Fetched
 from ridethrough.drivers.mysql.private import MULTI_STATEMENTS, adapter_for
 from ridethrough.engine.ports import Status
@@ -27,6 +27,10 @@ _IN_TRANSACTION = 1568
 _LIMITS = Command("limits", b"SELECT @@max_allowed_packet, @@innodb_rollback_on_timeout")
 
 
+def ready_to_join(sql: bytes) -> bytes:
+    return sql.rstrip(b"; \t\r\n") + b"\n"  # it may end in a comment
+
+
 class Wire:
     def __init__(self, connection: Any) -> None:
         self.driver = driver = adapter_for(connection)
@@ -38,6 +42,8 @@ class Wire:
         """The latest that was a command's, and not a statement's."""
         self.last_sql = b""
         self.insert_id = 0
+        self.shaping: list[bytes] = []
+        """The program's SET TRANSACTION in autocommit. A query of ours may use it up, so it is sent again."""
         self.in_block = False
         """A framework wants a transaction, and leaves it to us to begin one."""
         self.is_open = self.has_locks = self.has_streamed = False
@@ -63,7 +69,7 @@ class Wire:
         """Before the driver sets it."""
         if is_on and not self.autocommit:  # that commits
             self.is_open = False
-        self._owes_autocommit = False
+        self._owes_autocommit, self.shaping = False, self.shaping if is_on else []
 
     def lost_error(self) -> Exception:
         error: Exception = self.driver.errors.OperationalError(2013, "the connection is lost")
@@ -105,7 +111,7 @@ class Wire:
         if sql != b"SHOW WARNINGS":  # aiomysql sends this by itself
             self.last_sql = sql
         if after:
-            sql = _JOIN.join([sql.rstrip(b"; \t\r\n") + b"\n", *(each.sql for each in after)])
+            sql = _JOIN.join([ready_to_join(sql), *(each.sql for each in after)])
         if before:
             await self._write(
                 _JOIN.join([*(each.sql for each in before), sql]), several=True, first=before[0]
@@ -123,12 +129,15 @@ class Wire:
         except Exception as error:
             failure = self.failure
             self.note_error(error)
+            if not (course.only_sets or self.tether.is_cut):
+                self.shaping = []
             if course.declines_to_wait and errors.number(error) == errors.LOCK_TIMEOUT:
                 diagnose(error, None)
             if failure and not self.tether.is_cut:
                 raise failure from None  # the savepoint went with the transaction
             raise
         self._follow(course)
+        self._note_shaping(course, sql)
         return self.driver.affected_rows()
 
     def _leading(self, course: Course, given: Sequence[Command]) -> list[Command]:
@@ -149,7 +158,7 @@ class Wire:
                 self.is_open, self._owed_begin = True, before[0]
             if self._owed_begin:
                 return []
-        before = [*self._owed(before), *before]
+        before = [*self._owed(before, begins=not course.only_sets), *before]
         if _BEGIN in before and self._begins_by_itself:
             self.is_open = True
             before.remove(_BEGIN)
@@ -167,6 +176,12 @@ class Wire:
         if course.text.writes and not course.uses_no_table:
             self.has_written = self.is_open
             self.insert_id = self.driver.insert_id() or self.insert_id
+
+    def _note_shaping(self, course: Course, sql: bytes) -> None:
+        if course.shapes_next and course.is_one and self.autocommit and not self.is_open:
+            self.shaping = [*(each for each in self.shaping if each != sql), sql]
+        elif not course.only_sets or course.text.controls_transaction:
+            self.shaping = []
 
     async def _get_ready(self, undoes: bool) -> None:
         self._require_usable(undoes)
@@ -228,10 +243,12 @@ class Wire:
             if not self.tether.is_cut:
                 await self.drain()
 
-    def _owed(self, coming: Sequence[Command]) -> list[Command]:
+    def _owed(self, coming: Sequence[Command], begins: bool = False) -> list[Command]:
         owed = [] if self._largest else [_LIMITS]
         if self._owes_autocommit and not (self.is_open or self.has_locks):
             owed.append(_AUTOCOMMIT)
+        if self.shaping and (begins or self._owed_begin or any(each.name == "begin" for each in coming)):
+            owed += [Command("shaping", ready_to_join(sql)) for sql in self.shaping]
         if self._owed_begin:
             owed, self._owed_begin = [*owed, self._owed_begin], None
         for each in coming:
@@ -286,7 +303,9 @@ class Wire:
     def _note_done(self, command: Command, result: Fetched | None) -> None:
         match command.name:
             case "begin":
-                self.is_open = True
+                self.is_open, self.shaping = True, []
+            case "restore":
+                self._note_shaping(read_course(command.sql), command.sql)
             case "commit" | "rollback":
                 self.is_open, self.has_written, self.failure = False, False, None
             case "queued" | "claim" | "advance":
