@@ -7,7 +7,8 @@ drill: .venv/.drill
 	$(BIN)/ridethrough drill
 
 test: .venv/.dev
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 6 --dist worksteal $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,6 +19,7 @@ check: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
 	$(BIN)/python benchmarks/frameworks.py $(ARGS)
+	$(BIN)/python benchmarks/floor.py $(ARGS)
 	$(BIN)/python benchmarks/bulk.py $(ARGS)
 	$(BIN)/python benchmarks/peers.py $(ARGS)
 	$(BIN)/python benchmarks/recovery.py $(ARGS)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import re
+import shutil
 
 import pytest
 from apps import ALL_APPS
@@ -19,6 +20,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _numbers = itertools.count()
+
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 8 << 30:
+    os.environ.setdefault("RIDETHROUGH_SCRATCH", "/dev/shm")
 
 
 _odbc = if_installed("pyodbc")
@@ -73,7 +77,7 @@ def server(servers, system):
 @pytest.fixture
 def database(server, system):
     name = f"test_{next(_numbers)}"
-    server.primary.query(f"CREATE DATABASE {name}")
+    server.primary.query(system.create_database(server, name))
     yield name
     server.primary.query(system.drop_database.format(name))
 

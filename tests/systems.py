@@ -1,11 +1,22 @@
 """What differs between the databases, for the tests that are written once for all of them."""
 
+import base64
+import hashlib
+import hmac
 import re
 
 from support import TABLES, Direct, backends
 
 from ridethrough.lab import Cluster, MySQLCluster, wait_until
 from ridethrough.lab.mysql import query
+
+
+def _quick_verifier(password):
+    """SCRAM with one round of hashing. The usual 4,096 are a third of a login, and tests make many."""
+    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), b"salt", 1)
+    client, server = (hmac.digest(salted, side, "sha256") for side in (b"Client Key", b"Server Key"))
+    parts = (b"salt", hashlib.sha256(client).digest(), server)
+    return "SCRAM-SHA-256$1:{}${}:{}".format(*(base64.b64encode(part).decode() for part in parts))
 
 
 class PostgreSQL:
@@ -23,7 +34,13 @@ class PostgreSQL:
         return Cluster(*args, **options)
 
     def new_server(self):
-        return Cluster(standbys=0, settings={"deadlock_timeout": "20ms", "wal_level": "logical"})
+        server = Cluster(standbys=0, settings={"deadlock_timeout": "20ms", "wal_level": "logical"})
+        server.primary.query(f"ALTER ROLE postgres PASSWORD '{_quick_verifier(server.password)}'")
+        return server
+
+    def create_database(self, server, name):
+        copies_files_anyway = re.search(r" 1[34]\b", server.version)
+        return f"CREATE DATABASE {name}" + ("" if copies_files_anyway else " STRATEGY FILE_COPY")
 
     def insert(self, item):
         return f"INSERT INTO orders (item) VALUES ('{item}') RETURNING id"
@@ -80,6 +97,9 @@ CREATE FUNCTION fail(code int) RETURNS int
 
     def new_server(self):
         return self.new_cluster(standbys=0, settings={"max_allowed_packet": 4 << 20})
+
+    def create_database(self, server, name):
+        return f"CREATE DATABASE {name}"
 
     def insert(self, item):
         return f"INSERT INTO orders (item) VALUES ('{item}')"

@@ -27,7 +27,7 @@ def test_an_installed_wheel_runs_the_drill(tmp_path):
     assert run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT).returncode == 0
     (wheel,) = tmp_path.glob("*.whl")
     venv.create(tmp_path / "venv")
-    install = [sys.executable, "-m", "pip", "--python", tmp_path / "venv", "install", "--no-compile"]
+    install = [sys.executable, "-m", "pip", "--python", tmp_path / "venv", "install"]
     command = tmp_path / "venv/bin/ridethrough"
 
     assert run(*install, wheel).returncode == 0

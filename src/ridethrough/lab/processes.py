@@ -92,7 +92,8 @@ class Workspace:
 
     def __init__(self) -> None:
         # Root's own TMPDIR may be closed to the user that runs the servers.
-        self.folder = Path(tempfile.mkdtemp(prefix="ridethrough-", dir="/tmp" if os.geteuid() == 0 else None))
+        parent = os.environ.get("RIDETHROUGH_SCRATCH") or ("/tmp" if os.geteuid() == 0 else None)
+        self.folder = Path(tempfile.mkdtemp(prefix="ridethrough-", dir=parent))
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(guardian.remove, self.folder)
         _tell_guardian(f"+dir {self.folder}")
