@@ -20,13 +20,12 @@ INSERT = "INSERT INTO orders (item) VALUES (%s)"
 def receipts(url):
     with Database(url) as db:
         ledger, timeline = db.fetch_one("SELECT ledger, timeline FROM ridethrough.hello()")
-    while True:
-        slot = (int(time.time() * 1000 + 5).to_bytes(6) + os.urandom(10)).hex()
-        yield from zip(
-            *map(itertools.repeat, (slot.encode(), ledger.encode(), b"%d" % timeline)),
-            (b"%d" % count for count in range(1, 501)),
-            strict=False,
-        )
+    slots = ((int(time.time() * 1000 + 5).to_bytes(6) + os.urandom(10)).hex() for _ in itertools.count())
+    return (
+        (slot.encode(), ledger.encode(), b"%d" % timeline, b"%d" % count)
+        for slot in slots
+        for count in range(1, 501)
+    )
 
 
 def on_libpq(url):
