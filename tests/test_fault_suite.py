@@ -3,6 +3,7 @@
 import contextlib
 import threading
 
+import psycopg
 import pytest
 from apps import APPS, DJANGO, MYSQL_APPS, MYSQL_FRAMEWORKS, SQLALCHEMY, Blocking, matrix
 from sqlalchemy.exc import InvalidRequestError
@@ -207,6 +208,29 @@ def test_a_deadline_on_a_silent_network(app, direct, relay):
     assert items(direct) == ["before", "after"]
 
 
+@on_postgresql
+def test_a_connection_that_goes_silent_in_a_large_reply_is_left(app, direct, relay):
+    def body(tx):
+        tx.sql(app.system.insert("tea"))
+        if not silencer:
+            silencer.append(in_thread(silence_once_it_runs))
+        return len(
+            tx.sql("SELECT repeat('x', 1000) FROM pg_advisory_xact_lock(1), generate_series(1, 30000)")
+        )
+
+    def silence_once_it_runs():
+        wait_until(lambda: backends(direct, "wait_event = 'advisory'"))
+        relay.silence(new_connections=False)
+        holder.close()
+        wait_until(lambda: backends(direct, "wait_event = 'ClientWrite'"))
+
+    silencer = []
+    with psycopg.connect(direct.url, autocommit=True) as holder:
+        holder.execute("SELECT pg_advisory_lock(1)")
+        assert app.transactional(body) == 30000
+    assert (silencer[0].exception(), items(direct)) == (None, ["tea"])
+
+
 @everywhere
 def test_failover_with_a_commit_in_flight_then_the_old_primarys_return(cluster, open_app, events):
     old, relay = cluster.primary, cluster.relay()
@@ -276,10 +300,9 @@ def test_a_cancelled_wait_for_the_standby_is_doubt(cluster, open_app):
 
 
 @on_postgresql
-def test_through_pgbouncer(cluster, pg_bouncer, open_app, front_end):
+def test_through_pgbouncer(cluster, pg_bouncer, open_app):
     relay = cluster.relay(pg_bouncer)
-    unnamed = {"connect_args": {"prepared_statement_cache_size": 0, "prepared_statement_name_func": str}}
-    app = open_app(cluster.url_via(relay), **{"engine_options": unnamed} if "asyncpg" in front_end else {})
+    app = open_app(cluster.url_via(relay))
     fault = relay.drop_reply_to("COMMIT", times=8)
     told = [(order(app, "tea"),) for _ in range(16)]
     assert fault.times_fired == 8 and cluster.primary.query("SELECT id FROM orders ORDER BY id") == told

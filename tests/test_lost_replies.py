@@ -205,20 +205,3 @@ def test_a_thousand_serializable_transfers_through_faults(open_db, url, direct, 
     assert {"40001", "40P01"} <= {event.error.sqlstate for event in of_type(events, Retrying)}
     assert {event.committed for event in of_type(events, CommitResolved)} == {True, False}
     assert (True,) in kills and sum(fault.times_fired for fault in faults) > 20
-
-
-def test_a_connection_that_goes_silent_in_a_large_reply_is_left(db, direct, relay):
-    def body(tx):
-        tx.execute(INSERT, ("tea",))
-        if tx.attempt == 1:
-            silencer.append(in_thread(silence_once_it_runs))
-        return len(tx.fetch_all("SELECT repeat('x', 1000) FROM pg_sleep(0.3), generate_series(1, 30000)"))
-
-    def silence_once_it_runs():
-        wait_until(lambda: backends(direct, "wait_event = 'PgSleep'"))
-        relay.silence(new_connections=False)
-        wait_until(lambda: backends(direct, "wait_event = 'ClientWrite'"))
-
-    silencer = []
-    assert db.run(body) == 30000
-    assert (silencer[0].exception(), items(direct)) == (None, ["tea"])

@@ -418,9 +418,12 @@ def test_a_driver_that_refuses_several_statements_still_does(app, direct):
 def test_set_transaction_in_autocommit_reaches_the_next_statement_only(app, direct, relay, replaced):
     def body(tx):
         tx.sql("SET TRANSACTION READ ONLY -- for the next")
+        tx.sql("SELECT 1")
         assert not replaced or relay.disconnect()
-        with pytest.raises(app.error, match="READ ONLY"):
-            tx.sql(insert("refused"))  # its table's name is looked up first
+        for _ in range(2):  # as unprotected, only a statement that gets as far as a table uses it up
+            with pytest.raises(app.error, match="READ ONLY"):
+                tx.sql(insert("refused"))  # its table's name is looked up first
+        tx.sql("SELECT * FROM orders")
         tx.sql(insert("tea"))
 
     app.in_autocommit(body)

@@ -293,6 +293,38 @@ def test_a_refused_begin_stops_its_statement(standby, open_app):
 
 
 @every_driver
+def test_a_column_added_under_a_prepared_statement_costs_no_retry(app, direct, events):
+    insert = "INSERT INTO orders (item) VALUES ('tea') RETURNING *"
+    calls = [
+        lambda: app.autocommit(insert),
+        lambda: app.transaction(lambda tx: tx.sql(insert)),
+        lambda: app.transactional(lambda tx: tx.sql("SELECT 1") and tx.sql(insert)),
+    ]
+    for number, call in enumerate(calls):
+        for _ in range(7):
+            call()
+        direct.query(f"ALTER TABLE orders ADD more{number} int")
+        assert len(call()[0]) == 3 + number
+    assert (len(items(direct)), events) == (24, [])
+
+
+@pytest.mark.parametrize("front_end", ["sqlalchemy-asyncpg"])
+class TestAsyncpg:
+    @pytest.mark.parametrize("arm", ["drop_reply_to", "hold_reply_to"])
+    def test_a_lost_reply_to_a_new_statements_description(self, app, direct, relay, arm):
+        """The server counts as active meanwhile."""
+        app.autocommit("SELECT 1")
+        fault = getattr(relay, arm)("BEGIN")
+        app.transaction(lambda tx: tx.sql(app.system.insert("tea")))
+        assert (fault.times_fired, items(direct)) == (1, ["tea"])
+
+    def test_text_that_cannot_be_encoded_is_not_retried(self, app, events):
+        with pytest.raises(UnicodeEncodeError):
+            app.autocommit("SELECT '\ud800'")
+        assert events == []
+
+
+@every_driver
 def test_round_trips(app, relay, front_end):
     def count(call):
         for _ in range(8):

@@ -36,6 +36,12 @@ def test_a_live_connection(app, front_end):
                 require(fairy.cursor(), "_cursor", "_rows")
             if "asyncpg" in front_end:
                 require(fairy.dbapi_connection, "_transaction", "_handle_exception")
-                require(fairy.driver_connection, "_top_xact", "_transport")
+                require(fairy.driver_connection, "_top_xact", "_transport", "_drop_local_statement_cache")
+                require(
+                    fairy.dbapi_connection,
+                    "_prepared_statement_cache",
+                    "_prepared_statement_name_func",
+                    "_default_name_func",
+                )
 
     app.runner.call(look)

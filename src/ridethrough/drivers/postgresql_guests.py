@@ -8,6 +8,7 @@ from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Command, Row
 from ridethrough.drivers.guests import DriverCall
 from ridethrough.engine.ports import Endpoint, Reply, Status
+from ridethrough.engine.sentry import UNANSWERED
 from ridethrough.runtime.tether import Tether
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def libpq_params(params: Mapping[str, Any], address: "Address", endpoint: Endpoi
 class GuestLinkBase:
     """Splits an exchange around a `DriverCall`. A subclass sends the commands on either side of it."""
 
-    hears_all = wrote_unseen = False
+    wrote_unseen = False
     undoes_settings, bars_ledger = True, False
     catalogue: Any = None
     connection: Any
@@ -40,6 +41,10 @@ class GuestLinkBase:
 
     async def _send_steps(self, steps: Sequence[Any]) -> Reply:
         raise NotImplementedError
+
+    @property
+    def hears_all(self) -> bool:
+        return self._tether.quiet_for() >= UNANSWERED  # the driver's own waits are out of our sight
 
     @property
     def begins_by_itself(self) -> bool:

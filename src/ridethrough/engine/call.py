@@ -5,7 +5,6 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from ridethrough.dialects.base import Fault
 from ridethrough.engine.client import Lease
 from ridethrough.engine.commit import commit as commit_transaction
 from ridethrough.engine.line import Line
@@ -104,8 +103,7 @@ class Call:
             line, _ = await lease.ready(budget)
             return line.server != failed.server or client.reporter.counts["primaries_lost"] != outages
 
-        fault = client.dialect.fault(transaction.doom or cause)
-        is_ours = was_dead or transaction.reruns_free or fault is Fault.STALE_PLAN
+        is_ours = was_dead or transaction.reruns_free
         await prepare_rerun(client, budget, cause, is_ours, before_rerun, waits_at_gate)
         return await lease.ready(budget)
 

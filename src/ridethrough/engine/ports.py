@@ -61,16 +61,18 @@ class Reply(NamedTuple):
 
 
 class Link(Protocol):
-    """One connection. Only `cut`, `is_starved` and `heard_at` are used from other threads."""
+    """One connection. Only `cut`, `is_starved`, `heard_at` and `hears_all` are used from other threads."""
 
     heard_at: float
     """When bytes last moved."""
-    hears_all: bool
-    """Whether `heard_at` follows every wait, or the driver does some out of our sight."""
     answers_all: bool
     """Whether every command's row comes back, or only the last's and those that say they answer."""
     wrote_unseen: bool
     """The driver has run what may be a write in this transaction, and the server cannot be asked."""
+
+    @property
+    def hears_all(self) -> bool:
+        """False if bytes may have moved lately that `heard_at` does not show."""
 
     async def exchange(self, steps: Sequence[Command | Statement]) -> Reply:
         """Send the steps in one round trip. None runs after one that fails.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 
+from ridethrough.dialects.base import Fault
 from ridethrough.engine.client import Client
 from ridethrough.errors import Error
 from ridethrough.policy import Budget, involves_doubt
@@ -32,6 +33,7 @@ async def prepare_rerun(
     A failure that `is_ours` is of our own making. Waiting at the gate takes the place of the backoff.
     """
     failed_at = client.now()
+    is_ours = is_ours or client.dialect.fault(cause) is Fault.STALE_PLAN
     delay = None if is_ours and budget.forgive() else budget.spend(cause, failed_at)
     if reset:
         reset()

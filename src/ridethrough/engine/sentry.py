@@ -40,5 +40,5 @@ def _reply_was_lost(line: Line, since: float, topology: Topology) -> bool:
         return False
     if line.backend is None or seen.server != line.server:
         return False
-    is_blocked = line.link.hears_all and line.backend in seen.activity.blocked
+    is_blocked = line.backend in seen.activity.blocked and line.link.hears_all
     return (is_blocked or line.backend not in seen.activity.working) and line.link.is_starved()

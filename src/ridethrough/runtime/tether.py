@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import struct
+import sys
 import threading
 from collections.abc import Callable
 
@@ -11,6 +13,8 @@ from ridethrough.runtime.process import reset_after_fork
 from ridethrough.runtime.threads import poll
 
 _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
+_TCP_INFO = struct.Struct("44xI4xI")
+"""Linux's tcpi_last_data_sent and tcpi_last_data_recv, in milliseconds."""
 
 
 class Tether:
@@ -53,6 +57,14 @@ class Tether:
         """Nothing waits to be read, and no request is still on its way out."""
         with self._lock:
             return not self.has_input() and bool(poll(self.fd, WRITE, 0))
+
+    def quiet_for(self) -> float:
+        """The seconds since data last moved either way, or 0 where the system does not say."""
+        with self._lock, contextlib.suppress(OSError):
+            if sys.platform == "linux":
+                info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+                return float(min(_TCP_INFO.unpack(info)) / 1000)
+        return 0.0
 
     def start_afresh(self) -> None:
         """In a forked child, let go of the parent's socket, so that nothing the driver does can reach it."""

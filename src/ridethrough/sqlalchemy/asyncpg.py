@@ -8,7 +8,8 @@ from typing import Any
 import asyncpg
 from sqlalchemy.util import await_only
 
-from ridethrough.dialects.base import Command
+from ridethrough.dialects import postgresql
+from ridethrough.dialects.base import Command, Fault
 from ridethrough.drivers.guests import DriverCall
 from ridethrough.drivers.postgresql_guests import ScriptLink, script, split_at_answers
 from ridethrough.engine.guests.ports import GuestStatement, Work
@@ -29,6 +30,7 @@ class AsyncpgLink(ScriptLink):
         self._adapted = adapted
         self.connection = connection = adapted.driver_connection
         self._tether = Tether(partial(private.asyncpg_socket, connection))
+        self._tether.keep_alive()
         self._failed = self._is_direct = False
         self._warnings: list[None] = []
         connection.add_log_listener(partial(_note_replication_warning, self._warnings))
@@ -50,6 +52,7 @@ class AsyncpgLink(ScriptLink):
         return Status.FAILED if self._failed else Status.OPEN  # asyncpg does not tell the two apart
 
     def bind(self, work: Work, with_commands: bool) -> GuestStatement:
+        work.sql.encode()  # asyncpg would raise this too, and drop the connection
         return DriverCall(work)
 
     def sent_sql(self, work: Work) -> bytes:
@@ -62,6 +65,8 @@ class AsyncpgLink(ScriptLink):
 
     def _after_error(self, error: Exception) -> None:
         self._failed |= getattr(unwrapped(error)[-1], "severity", None) is not None
+        if postgresql.fault(error) is Fault.STALE_PLAN:
+            private.forget_asyncpg_statements(self._adapted)
 
     async def _call(self, before: Sequence[Command], call: DriverCall) -> Exception | None:
         """asyncpg has no pipeline, so BEGIN is written to its socket just ahead of the statement."""
@@ -131,6 +136,8 @@ class AsyncpgLink(ScriptLink):
 
     def identify(self, backend: int) -> bool:
         self._is_direct = bool(backend == self.connection.get_server_pid())
+        if not self._is_direct:  # a pooler may run each transaction on another server connection
+            private.name_no_asyncpg_statements(self._adapted)
         return self._is_direct
 
     def lost_error(self) -> Exception:

@@ -127,6 +127,19 @@ def write_ahead_of_asyncpg(connection: Any, messages: bytes) -> None:
     connection._transport.write(messages)
 
 
+def forget_asyncpg_statements(adapted: Any) -> None:
+    """SQLAlchemy does this when it sees the error, which it does not if we run the statement again."""
+    if adapted._prepared_statement_cache:
+        adapted._prepared_statement_cache.clear()
+    adapted.driver_connection._drop_local_statement_cache()
+
+
+def name_no_asyncpg_statements(adapted: Any) -> None:
+    """Unless the program names them itself, as for a pooler that keeps track of them."""
+    if adapted._prepared_statement_name_func is adapted._default_name_func:
+        adapted._prepared_statement_cache, adapted._prepared_statement_name_func = None, str
+
+
 def asyncpg_error(adapted: Any, error: Exception) -> Exception:
     try:
         adapted._handle_exception(error)

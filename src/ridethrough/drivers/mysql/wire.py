@@ -24,6 +24,8 @@ _AUTOCOMMIT = Command("autocommit", b"SET autocommit = 1")
 _NO_AUTOCOMMIT = Command("no_autocommit", b"SET autocommit = 0")
 _TURN_AUTOCOMMIT_OFF = ("no_autocommit", "canary")
 _IN_TRANSACTION = 1568
+_BEFORE_BEGINNING = (1054, 1064, 1142, 1146, 1792)
+"""Refusals that leave a SET TRANSACTION for the next statement."""
 _LIMITS = Command("limits", b"SELECT @@max_allowed_packet, @@innodb_rollback_on_timeout")
 
 
@@ -129,7 +131,7 @@ class Wire:
         except Exception as error:
             failure = self.failure
             self.note_error(error)
-            if not (course.only_sets or self.tether.is_cut):
+            if not (course.only_sets or self.tether.is_cut or errors.number(error) in _BEFORE_BEGINNING):
                 self.shaping = []
             if course.declines_to_wait and errors.number(error) == errors.LOCK_TIMEOUT:
                 diagnose(error, None)
@@ -158,7 +160,7 @@ class Wire:
                 self.is_open, self._owed_begin = True, before[0]
             if self._owed_begin:
                 return []
-        before = [*self._owed(before, begins=not course.only_sets), *before]
+        before = [*self._owed(before, with_statement=not course.only_sets), *before]
         if _BEGIN in before and self._begins_by_itself:
             self.is_open = True
             before.remove(_BEGIN)
@@ -180,7 +182,7 @@ class Wire:
     def _note_shaping(self, course: Course, sql: bytes) -> None:
         if course.shapes_next and course.is_one and self.autocommit and not self.is_open:
             self.shaping = [*(each for each in self.shaping if each != sql), sql]
-        elif not course.only_sets or course.text.controls_transaction:
+        elif course.text.controls_transaction or not (course.only_sets or course.uses_no_table):
             self.shaping = []
 
     async def _get_ready(self, undoes: bool) -> None:
@@ -243,17 +245,20 @@ class Wire:
             if not self.tether.is_cut:
                 await self.drain()
 
-    def _owed(self, coming: Sequence[Command], begins: bool = False) -> list[Command]:
+    def _owed(self, coming: Sequence[Command], with_statement: bool = False) -> list[Command]:
         owed = [] if self._largest else [_LIMITS]
         if self._owes_autocommit and not (self.is_open or self.has_locks):
             owed.append(_AUTOCOMMIT)
-        if self.shaping and (begins or self._owed_begin or any(each.name == "begin" for each in coming)):
+        if self.shaping and (self._owed_begin or self._is_about_to_begin(coming, with_statement)):
             owed += [Command("shaping", ready_to_join(sql)) for sql in self.shaping]
         if self._owed_begin:
             owed, self._owed_begin = [*owed, self._owed_begin], None
         for each in coming:
             self._borrows_autocommit |= each.name in _TURN_AUTOCOMMIT_OFF and self.autocommit
         return owed
+
+    def _is_about_to_begin(self, coming: Sequence[Command], with_statement: bool) -> bool:
+        return not self.is_open and (with_statement or any(each.name == "begin" for each in coming))
 
     @property
     def _begins_by_itself(self) -> bool:
@@ -303,11 +308,12 @@ class Wire:
     def _note_done(self, command: Command, result: Fetched | None) -> None:
         match command.name:
             case "begin":
-                self.is_open, self.shaping = True, []
+                self.is_open, self.shaping = True, [] if self.in_block else self.shaping
             case "restore":
                 self._note_shaping(read_course(command.sql), command.sql)
             case "commit" | "rollback":
                 self.is_open, self.has_written, self.failure = False, False, None
+                self.shaping = [] if command == COMMIT else self.shaping
             case "queued" | "claim" | "advance":
                 self.has_written = True
             case "rollback_to":

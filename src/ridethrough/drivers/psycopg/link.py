@@ -44,7 +44,7 @@ _BAD = int(pq.ConnStatus.BAD)
 
 
 class PsycopgLink:
-    answers_all = hears_all = True
+    answers_all = True
     wrote_unseen = False
 
     def __init__(self, connection: Any, runtime: SocketRuntime) -> None:
@@ -59,6 +59,10 @@ class PsycopgLink:
         self._row_factory: Any = None
         self._cancel_request: PGcancelConn | None = None
         connection.add_notice_handler(partial(_note_replication_warning, self._replication_warnings))
+
+    @property
+    def hears_all(self) -> bool:
+        return True
 
     def encode(self, sql: Any, params: Any) -> PsycopgStatement:
         statement = PsycopgStatement(self.connection, sql, params)

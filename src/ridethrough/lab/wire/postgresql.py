@@ -13,6 +13,7 @@ _ENCRYPTION_REQUESTS = {(8).to_bytes(4) + code.to_bytes(4) for code in (80877103
 class PostgreSQLWire(Wire):
     def __init__(self) -> None:
         self._prepared: dict[bytes, str] = {}
+        self._ends: tuple[bytes, ...] = ()
 
     def opening(self, receive: Callable[[], bytes], answer: Callable[[bytes], None]) -> bytes:
         while (greeting := receive()) in _ENCRYPTION_REQUESTS:
@@ -23,10 +24,14 @@ class PostgreSQLWire(Wire):
         return 5 if len(buffer) < 5 else 1 + int.from_bytes(buffer[1:5])
 
     def read_requests(self, messages: list[bytearray]) -> list[str]:
+        # asyncpg waits for a statement's description, which no Sync follows.
+        only_describes = [each[:1] for each in messages[-3:]] == [b"P", b"D", b"H"]
+        self._ends = (b"T", b"n", b"E") if only_describes else ()
         return [_BODY.sub("", text) for each in messages if (text := self._runs(bytes(each)))]
 
     def read_replies(self, messages: list[bytearray]) -> bool:
-        return any(message.startswith((b"Z", b"G")) for message in messages)  # ready, or wants COPY's data
+        ends = (b"Z", b"G", *self._ends)  # ready, or wants COPY's data
+        return any(message.startswith(ends) for message in messages)
 
     def _runs(self, message: bytes) -> str | None:
         """The text of the statement that this message runs, if it runs one."""
