@@ -306,6 +306,7 @@ def test_through_pgbouncer(cluster, pg_bouncer, open_app):
     fault = relay.drop_reply_to("COMMIT", times=8)
     told = [(order(app, "tea"),) for _ in range(16)]
     assert fault.times_fired == 8 and cluster.primary.query("SELECT id FROM orders ORDER BY id") == told
+    assert app.autocommit("SELECT name FROM pg_prepared_statements") == []
 
 
 @in_frameworks
