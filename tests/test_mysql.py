@@ -430,6 +430,19 @@ def test_set_transaction_in_autocommit_reaches_the_next_statement_only(app, dire
     assert items(direct) == ["tea"]
 
 
+@in_sqlalchemy
+def test_an_unused_set_transaction_ends_with_the_return_to_the_pool(open_app, url, direct):
+    app = open_app(url, engine_options={"isolation_level": "AUTOCOMMIT", "pool_size": 1})
+
+    def on_a_checkout(sql):
+        with app.sync_engine.connect() as connection:
+            connection.exec_driver_sql(sql)
+
+    for sql in (insert("before"), "SET TRANSACTION READ ONLY", insert("after")):
+        app.runner.call(on_a_checkout, sql)
+    assert items(direct) == ["before", "after"]
+
+
 @everywhere
 def test_round_trips(app, relay, front_end):
     def trips(run, *args):

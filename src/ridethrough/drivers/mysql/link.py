@@ -162,7 +162,8 @@ class MySQLLink:
         return await self._run_unseen(course, send)
 
     async def _on_end(self, command: Command) -> None:
-        if self.wire.status is not Status.IDLE:
+        shaping, self.wire.shaping = self.wire.shaping, []  # it must not reach a pool's next borrower
+        if shaping or self.wire.status is not Status.IDLE:
             await self.wire.send_commands([command], [])
         self.wrote_unseen = False
 
