@@ -128,6 +128,16 @@ def items(server):
     return [item for (item,) in server.query("SELECT item FROM orders ORDER BY id")]
 
 
+def round_trips(relay, call):
+    """The fewest in eight calls: the first few prepare, and the prober may use the relay at any time."""
+    counts = []
+    for _ in range(8):
+        before = relay.round_trips
+        call()
+        counts.append(relay.round_trips - before)
+    return min(counts)
+
+
 def of_type(events, kind):
     return [event for event in events if isinstance(event, kind)]
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import types
+from functools import partial
 
 import pytest
 from apps import DJANGO, set_up_django
@@ -17,7 +18,7 @@ from django.http import JsonResponse
 from django.test import Client, override_settings
 from django.test.utils import CaptureQueriesContext
 from django.urls import path
-from support import items
+from support import items, round_trips
 
 from ridethrough import UsageError
 from ridethrough.django import transactional
@@ -194,12 +195,7 @@ def test_a_replacement_keeps_settings_and_signals_but_never_drops_a_lock(shop, r
 
 
 def test_iterator_and_round_trips(shop, relay):
-    def count(call):
-        for _ in range(8):
-            before = relay.round_trips
-            call()
-        return relay.round_trips - before
-
+    count = partial(round_trips, relay)
     assert count(lambda: Order.objects.create(item="tea")) == 2
     assert count(shop.transactional_(lambda: Order.objects.create(item="tea"))) == 2
     assert count(Order.objects.count) == 1

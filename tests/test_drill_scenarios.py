@@ -85,6 +85,7 @@ def test_the_other_clients_write_to_an_old_primary_and_are_caught(database, monk
     on_old = Counter()
 
     def read_old_primary(stage):
+        steps.finish_calls(stage)
         on_old.update(
             client for (client,) in stage.first.query("SELECT client FROM orders WHERE number >= 10")
         )

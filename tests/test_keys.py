@@ -3,9 +3,11 @@ import dataclasses
 import datetime
 import enum
 import functools
+import itertools
 import threading
 import uuid
 from decimal import Decimal
+from functools import partial
 
 import psycopg
 import pydantic
@@ -13,7 +15,7 @@ import pytest
 from apps import APPS, Blocking
 from hypothesis import given
 from hypothesis import strategies as st
-from support import INSERT, backends, in_thread, items
+from support import INSERT, backends, in_thread, items, round_trips
 
 from ridethrough import NO_RETRY, Database, Key, KeyInFlight, KeyReused, UsageError
 from ridethrough.engine import encoding, ledger
@@ -196,14 +198,9 @@ def test_the_longest_key_and_scope_fit(db, direct):
 
 @everywhere
 def test_what_a_key_costs_in_round_trips(app, relay, front_end):
-    def count(call):
-        for n in range(8):
-            before = relay.round_trips
-            call(n)
-        return relay.round_trips - before
-
-    plain = count(lambda n: app.transactional(lambda tx: place(tx, "tea")))
-    assert count(lambda n: app.keyed(n, place, "tea")) - plain == (2 if "psycopg2" in front_end else 1)
+    count, keys = partial(round_trips, relay), itertools.count()
+    plain = count(lambda: app.transactional(lambda tx: place(tx, "tea")))
+    assert count(lambda: app.keyed(next(keys), place, "tea")) - plain == (2 if "psycopg2" in front_end else 1)
 
 
 def test_keys_expire_and_are_pruned(db, direct, monkeypatch):

@@ -7,7 +7,7 @@ import threading
 import pytest
 import sqlalchemy as sa
 from apps import MYSQL_APPS, MYSQL_FRAMEWORKS, NATIVE, DjangoApp, matrix
-from support import BRIEF, MySQLdb, in_thread, items, of_type
+from support import BRIEF, MySQLdb, in_thread, items, of_type, round_trips
 
 from ridethrough import (
     CommitUnknown,
@@ -446,10 +446,7 @@ def test_an_unused_set_transaction_ends_with_the_return_to_the_pool(open_app, ur
 @everywhere
 def test_round_trips(app, relay, front_end):
     def trips(run, *args):
-        run(*args)
-        before = relay.round_trips
-        run(*args)
-        return relay.round_trips - before
+        return round_trips(relay, lambda: run(*args))
 
     if front_end != "django-per-request":
         assert trips(app.transactional, lambda tx: tx.sql(insert("tea"))) == 2

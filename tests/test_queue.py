@@ -6,7 +6,7 @@ import contextlib
 import psycopg
 import pymysql
 import pytest
-from support import items
+from support import items, round_trips
 
 import ridethrough
 
@@ -24,15 +24,12 @@ def five(tx):
 
 
 def test_five_writes_take_one_round_trip_and_survive_its_loss(db, direct, relay):
-    db.run(five)
-    before = relay.round_trips
-    db.run(five)
-    assert relay.round_trips == before + 1
+    assert round_trips(relay, lambda: db.run(five)) == 1
     for arm in (relay.drop_reply_to, relay.drop_request):
         fault = arm("COMMIT")
         db.run(five)
         assert fault.times_fired == 1
-    assert items(direct) == list("abcde" * 4)
+    assert items(direct) == list("abcde" * 10)
 
 
 def test_they_run_in_order_before_the_next_statement(db, direct):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -20,7 +21,7 @@ from sqlalchemy.orm import (
     scoped_session,
     sessionmaker,
 )
-from support import QUICK, backends, items
+from support import QUICK, backends, items, round_trips
 
 from ridethrough import CommitUnknown, UsageError
 from ridethrough.sqlalchemy import on_commit, protect, stats, transactional
@@ -326,12 +327,7 @@ class TestAsyncpg:
 
 @every_driver
 def test_round_trips(app, relay, front_end):
-    def count(call):
-        for _ in range(8):
-            before = relay.round_trips
-            call()
-        return relay.round_trips - before
-
+    count = partial(round_trips, relay)
     insert, select = "INSERT INTO orders (item) VALUES ('tea')", "SELECT 1"
     counts = [
         count(lambda: app.transaction(lambda tx: tx.sql(insert))),

@@ -8,6 +8,7 @@ from psycopg.rows import dict_row, namedtuple_row
 from support import INSERT, backends, items
 
 from ridethrough import NO_RETRY, CommitUnknown, UsageError
+from ridethrough.engine import gate
 from ridethrough.lab import wait_until
 
 
@@ -66,13 +67,16 @@ def test_a_script_is_one_transaction(db, direct, relay):
     assert items(direct) == ["a;", "b"]
 
 
-def test_round_trips(db, relay):
+def test_round_trips(db, direct, relay, monkeypatch):
+    monkeypatch.setattr(gate, "OVERDUE", 60)  # every call is counted, so the prober must keep out
+
     def count(call):
         before = relay.round_trips
         call()
         return relay.round_trips - before
 
     db.execute(INSERT, ("warm",))
+    wait_until(lambda: len(backends(direct)) == 1)
     for _ in range(8):
         assert count(lambda: db.execute(INSERT, ("tea",))) == 2
         assert count(lambda: db.run(lambda tx: tx.fetch_value(INSERT, ("tea",)))) == 2
