@@ -50,8 +50,14 @@ class Blocking:
 
 class OnLoop:
     def __init__(self):
-        self.loop = asyncio.new_event_loop()
-        self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.loop = runner.get_loop()
+
+        def run():
+            with runner:  # as asyncio.run does, it cancels what is left, such as logins to a frozen server
+                self.loop.run_forever()
+
+        self.thread = threading.Thread(target=run, daemon=True)
         self.thread.start()
 
     def call(self, function, *args):
@@ -63,7 +69,6 @@ class OnLoop:
     def stop(self):
         self.loop.call_soon_threadsafe(self.loop.stop)
         self.thread.join()
-        self.loop.close()
 
 
 class NativeApp:

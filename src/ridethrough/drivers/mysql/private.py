@@ -181,8 +181,5 @@ async def log_in_aiomysql(connection: Any, needs_tls: bool) -> None:
     connection._request_authentication = authenticate_safely
     try:
         await connection._connect()
-    except asyncio.CancelledError:
-        connection.close()  # it does this only after other errors
-        raise
     finally:
         del connection._request_authentication
