@@ -86,6 +86,18 @@ class Aiomysql(PyMySQL):
     is_async = True
     cursors_module = "aiomysql.cursors"
 
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection)
+        connection.escape = self._escape
+
+    def _escape(self, value: Any) -> Any:
+        """Its own writes a bytearray's repr, and beside PyMySQL 1.2.4 fails on bytes and on sequences."""
+        if isinstance(value, bytes | bytearray):
+            return f"_binary X'{value.hex()}'"
+        if type(value) in (tuple, list, set, frozenset):
+            return f"({','.join(map(self._escape, value))})"
+        return self._own.escape(self.connection, value)
+
     def socket(self) -> int | None:
         writer = self.connection._writer
         return (
