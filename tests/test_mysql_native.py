@@ -6,15 +6,17 @@ import os
 import socket
 import struct
 import threading
+from datetime import datetime, timedelta
 from decimal import Decimal
 
 import pymysql
 import pytest
 import trustme
-from support import items
+from support import in_thread, items
 
 import ridethrough
 from ridethrough import NO_RETRY, RetryExhausted, UsageError
+from ridethrough.engine import ledger, slots
 from ridethrough.lab import wait_until
 
 pytestmark = pytest.mark.parametrize("system_name", ["mariadb", "mysql"])
@@ -34,6 +36,23 @@ def test_statements_are_the_drivers(db, direct):
     with pytest.raises(UsageError, match="no rows"):
         db.fetch_all(INSERT, ("no",))
     assert items(direct) == [text, "a"]
+
+
+def test_values_arrive_as_they_do_through_pymysql(db, direct):
+    direct.query("CREATE TABLE files (id int PRIMARY KEY, data blob)")
+    blobs = [b"", bytes(range(256)), bytearray(b"\xbf' OR 1 -- \\")]
+    db.insert_many("files", ["id", "data"], enumerate(blobs))
+    db.execute_many("INSERT INTO files VALUES (%s, %s)", enumerate(blobs, 3))
+    db.run(lambda tx: [tx.queue("INSERT INTO files VALUES (%s, %s)", row) for row in enumerate(blobs, 6)])
+    assert direct.query("SELECT data FROM files ORDER BY id") == [(blob,) for blob in blobs] * 3
+    assert db.fetch_all("SELECT id FROM files WHERE id IN %s AND data IN %s", ([1, 3], tuple(blobs))) == [
+        (1,),
+        (3,),
+    ]
+    now = datetime(2020, 2, 29, 1, 2, 3, 4)
+    values = (None, True, 2**63, 0.1, Decimal("-1.50"), "\\'", now, now.date(), now.time(), -timedelta(1, 5))
+    echo = "SELECT " + ", ".join(["%s"] * len(values))
+    assert db.fetch_all(echo, values) == direct.query(echo, values)
 
 
 def test_an_error_among_unread_results_fails_the_transaction(db, direct):
@@ -143,6 +162,47 @@ def test_a_statement_that_a_deadline_ends_is_stopped_on_the_server(db, direct):
     assert direct.value(sleeping) == 1
     db.execute("SELECT 1")
     wait_until(lambda: not direct.value(sleeping))
+
+
+@pytest.mark.parametrize("sessions", [1, 8])
+def test_the_ledger_is_tidied_while_a_slot_is_in_use(db, direct, open_db, sessions):
+    def write_in_each(count):
+        if count:
+            db.run(lambda tx: (tx.execute(INSERT, ("tea",)), in_thread(write_in_each, count - 1).result()))
+
+    other = open_db(direct.url)
+    other.execute(INSERT, ("other",))
+    ((in_use,),) = direct.query("SELECT id FROM ridethrough_slot")
+    write_in_each(sessions)
+    assert direct.value("SELECT count(*) FROM ridethrough_slot") == sessions + 1
+    direct.query("INSERT INTO ridethrough_request VALUES ('', '', 'expired', '', '', 1, '')")
+
+    def close_meanwhile(tx):
+        tx.execute("SELECT n FROM ridethrough_slot WHERE id = %s AND is_open = 1 FOR UPDATE", (in_use,))
+        db.close()
+
+    other.run(close_meanwhile)
+    assert direct.query("SELECT id FROM ridethrough_slot") == [(in_use,)]
+    assert direct.query("SELECT name FROM ridethrough_request") == []
+
+
+def test_tidying_that_meets_a_lock_leaves_the_session_as_it_was(db, direct, open_db, monkeypatch, caplog):
+    monkeypatch.setattr(slots, "_COMMITS_PER_SLOT", 1)
+    monkeypatch.setattr(ledger, "_TIDY_AT_MOST_EVERY", 0)
+    db.execute(INSERT, ("tea",))
+    look = "SELECT CONNECTION_ID(), @@innodb_lock_wait_timeout, count(*) FROM orders"
+    session, patience, _ = db.fetch_one(look)
+
+    def look_meanwhile(tx):
+        tx.execute("SELECT n FROM ridethrough_slot FOR UPDATE")
+        monkeypatch.setattr(slots, "_KEEP_RETIRED", 0)
+        with caplog.at_level("DEBUG", "ridethrough"):
+            db.fetch_one(look)
+
+    open_db(direct.url).run(look_meanwhile)
+    assert "chore was refused" in caplog.text
+    direct.query(INSERT, ("more",))
+    assert db.fetch_one(look) == (session, patience, 2)
 
 
 def test_a_late_commit_is_barred_and_a_purge_gives_unknown(db, direct, relay, url, monkeypatch):

@@ -148,15 +148,16 @@ class LedgerTables(KeyTables):
         )
 
     def tidy(self, retired: Sequence[str]) -> list[Command]:
-        listed = ", ".join(f"(x'{slot}', 1)" for slot in retired)
-        # A sealed slot stays, to bar a late commit.
-        retire = f"DELETE FROM {self._slot} WHERE (id, is_open) IN ({listed})" if retired else ""
-        return [self.purge(_KEEP_SLOTS, retire), END]
+        # A sealed slot stays, to bar a late commit. For a list the server may scan, and meet slots in use.
+        each = [f"DELETE FROM {self._slot} WHERE id = x'{slot}' AND is_open = 1" for slot in retired]
+        in_one_commit = [_BEGIN.sql.decode(), *each, END.sql.decode()] if each else []
+        return [self.purge(_KEEP_SLOTS, *in_one_commit), END]
 
-    def purge(self, keep: float, also: str = "") -> Command:
+    def purge(self, keep: float, *also: str) -> Command:
         """Some idle slots and expired keys. It can turn a verdict into unknown, never into a wrong one."""
         hurry, relax = self.without_waiting()
-        return command("tidy", hurry, also, *self._purging(keep, _AT_ONCE), relax, tidy_up=relax)
+        undo = f"ROLLBACK AND NO CHAIN NO RELEASE;\n{relax}"
+        return command("tidy", hurry, *also, *self._purging(keep, _AT_ONCE), relax, tidy_up=undo)
 
     def prune(self, keep_seconds: float, limit: int) -> list[Command]:
         *first, requests, batches = self._purging(keep_seconds, limit)
@@ -182,7 +183,9 @@ class LedgerTables(KeyTables):
         is_old = "id < UNHEX(LPAD(HEX(@ridethrough), 12, '0')) AND touched < @ridethrough"
         return [
             f"SET @ridethrough = CAST({self.NOW} - {round(keep * 1000)} AS SIGNED)",
-            f"SET @ridethrough = (SELECT @ridethrough FROM {self._slot} WHERE {is_old} LIMIT 1)",
+            # Not SET, which would lock what it reads.
+            f"SELECT IF(EXISTS(SELECT 1 FROM {self._slot} WHERE {is_old}), @ridethrough, NULL) "
+            "INTO @ridethrough",
             f"UPDATE {self._ledger} SET horizon = GREATEST(horizon, @ridethrough) "
             "WHERE one = 1 AND @ridethrough IS NOT NULL",
             f"DELETE FROM {self._slot} WHERE {is_old} ORDER BY id LIMIT {limit}",

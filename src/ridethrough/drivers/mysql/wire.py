@@ -339,5 +339,6 @@ class Wire:
             self.failure = self.failure or error
         if command.tidy_up:
             await self.driver.call("query", command.tidy_up)
+            await self.drain()
         if earlier:
             raise earlier from None
