@@ -46,6 +46,11 @@ def standard_text(statements: Sequence[str]) -> Text:
     )
 
 
+@remembering
+def _read(sql: bytes) -> Text:
+    return standard_text(statements_in(code_of(sql)))
+
+
 class PlainDialect:
     """Reads and confirmed rollbacks rerun, and a lost reply to a write is `CommitUnknown`.
 
@@ -64,9 +69,6 @@ class PlainDialect:
     PING = Command("ping", b"SELECT 1")
     PLACEHOLDER = "?"
     MOST_PARAMETERS = 999
-
-    def __init__(self) -> None:
-        self.read_text = remembering(self._read_text)
 
     def classify(self, error: BaseException) -> Transient | None:
         """It is asked about every database's errors, so it must answer None for those of others."""
@@ -92,8 +94,8 @@ class PlainDialect:
     def quote(self, name: str) -> str:
         return '"' + name.replace('"', '""') + '"'
 
-    def _read_text(self, sql: bytes) -> Text:
-        return standard_text(statements_in(code_of(sql)))
+    def read_text(self, sql: bytes) -> Text:
+        return _read(sql)
 
     async def effects(self, ask: Ask, names: frozenset[str]) -> Mapping[str, Effect]:
         return {}

@@ -5,7 +5,7 @@ import re
 from ridethrough.dialects.base import Command, Fault, Text
 from ridethrough.dialects.key_tables import KeyTables
 from ridethrough.dialects.plain import code_of, standard_text
-from ridethrough.dialects.text import statements_in
+from ridethrough.dialects.text import remembering, statements_in
 
 _TRIGGER_BODY = re.compile(r"(\bcreate (?:temp\w* )?trigger\b).*?; ?end\b")
 _PRAGMA = r"pragma (?:\w+ ?\. ?)?"
@@ -18,6 +18,16 @@ _SESSION_STATE = re.compile(
 )
 
 
+@remembering
+def _read(sql: bytes) -> Text:
+    statements = statements_in(_TRIGGER_BODY.sub(r"\1", code_of(sql)))
+    state = next(filter(None, map(_SESSION_STATE.match, statements)), None)
+    return standard_text(statements)._replace(
+        commits=any(map(_OUTSIDE.match, statements)),
+        session_state=state.group().upper() if state else None,
+    )
+
+
 class SQLite(KeyTables):
     SYSTEM = "sqlite"
     RETRIES = STREAMS = False
@@ -28,13 +38,8 @@ class SQLite(KeyTables):
     KEEP_EXISTING = "ON CONFLICT DO NOTHING"
     LATEST = ""
 
-    def _read_text(self, sql: bytes) -> Text:
-        statements = statements_in(_TRIGGER_BODY.sub(r"\1", code_of(sql)))
-        state = next(filter(None, map(_SESSION_STATE.match, statements)), None)
-        return standard_text(statements)._replace(
-            commits=any(map(_OUTSIDE.match, statements)),
-            session_state=state.group().upper() if state else None,
-        )
+    def read_text(self, sql: bytes) -> Text:
+        return _read(sql)
 
     def begin(self, isolation: str | None, read_only: bool | None, deferrable: bool) -> Command:
         # A transaction that takes the write lock only when it first writes cannot wait for it.

@@ -30,7 +30,7 @@ class MySQL(LedgerTables):
     PLACEHOLDER = "%s"
     MOST_PARAMETERS = 30_000
 
-    def _read_text(self, sql: bytes) -> Text:
+    def read_text(self, sql: bytes) -> Text:
         return read_course(sql).text
 
     def fault(self, error: BaseException) -> Fault | None:

@@ -30,7 +30,6 @@ class LedgerTables(KeyTables):
     LATEST = "FOR UPDATE"
 
     def __init__(self, database: str) -> None:
-        super().__init__()
         # Named in full where we can, so that a session's USE does not lose it.
         self._prefix = f"{self.quote(database)}." if database else ""
         self._schema = f"_utf8mb4 x'{database.encode().hex()}'" if database else "DATABASE()"

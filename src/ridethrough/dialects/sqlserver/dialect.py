@@ -38,7 +38,7 @@ class SQLServer(PlainDialect):
     def quote(self, name: str) -> str:
         return "[" + name.replace("]", "]]") + "]"
 
-    def _read_text(self, sql: bytes) -> Text:
+    def read_text(self, sql: bytes) -> Text:
         return read_batch(sql).text
 
     def begin(self, isolation: str | None, read_only: bool | None, deferrable: bool) -> Command:
