@@ -1,7 +1,9 @@
 """The same faults, through every front end and driver."""
 
 import contextlib
+import socket
 import threading
+import time
 
 import psycopg
 import pytest
@@ -20,6 +22,7 @@ from ridethrough import (
     deadline,
 )
 from ridethrough.lab import wait_until
+from ridethrough.lab.relay import _Session
 
 everywhere = matrix(APPS, MYSQL_APPS)
 in_frameworks = matrix(SQLALCHEMY | DJANGO, MYSQL_FRAMEWORKS)
@@ -229,6 +232,30 @@ def test_a_connection_that_goes_silent_in_a_large_reply_is_left(app, direct, rel
         holder.execute("SELECT pg_advisory_lock(1)")
         assert app.transactional(body) == 30000
     assert (silencer[0].exception(), items(direct)) == (None, ["tea"])
+
+
+@pytest.mark.parametrize(
+    ("system_name", "front_end"),
+    [
+        *(("postgresql", name) for name in ("blocking", *SQLALCHEMY, "django-persistent")),
+        *(("mariadb", name) for name in ("asyncio", "django-persistent")),
+    ],
+)
+def test_a_reply_that_trickles_in_is_waited_for(app, direct, events, monkeypatch):
+    def trickle(session, source):
+        if source is session._server and len(source.recv(2000, socket.MSG_PEEK)) == 2000:
+            pauses.append(time.sleep(0.1))
+            return source.recv(2000)
+        return receive(session, source)
+
+    def body(tx):
+        tx.sql(app.system.insert("tea"))
+        return len(tx.sql(" UNION ALL ".join(["SELECT repeat('x', 1000)"] * 100)))
+
+    pauses, receive = [], _Session._receive
+    monkeypatch.setattr(_Session, "_receive", trickle)
+    assert app.transactional(body) == 100
+    assert len(pauses) > 45 and (of_type(events, Retrying), items(direct)) == ([], ["tea"])
 
 
 @everywhere

@@ -8,7 +8,6 @@ from ridethrough.dialects import postgresql
 from ridethrough.dialects.base import Command, Row
 from ridethrough.drivers.guests import DriverCall
 from ridethrough.engine.ports import Endpoint, Reply, Status
-from ridethrough.engine.sentry import UNANSWERED
 from ridethrough.runtime.tether import Tether
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ class GuestLinkBase:
 
     @property
     def hears_all(self) -> bool:
-        return self._tether.quiet_for() >= UNANSWERED  # the driver's own waits are out of our sight
+        return self._tether.is_surely_quiet()  # the driver's own waits are out of our sight
 
     @property
     def begins_by_itself(self) -> bool:

@@ -95,7 +95,7 @@ class Link(Protocol):
     def is_closed(self) -> bool: ...
     def has_input(self) -> bool: ...
     def is_starved(self) -> bool:
-        """Whether a reply is due and none of it waits to be read."""
+        """Whether a reply is due and none of it is coming in."""
 
     def cut(self) -> None:
         """Make the present wait, and any later one, fail as a lost connection."""

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from ridethrough.engine.sentry import UNANSWERED
 from ridethrough.runtime.base import READ, WRITE
 from ridethrough.runtime.process import reset_after_fork
 from ridethrough.runtime.threads import poll
@@ -53,18 +54,25 @@ class Tether:
         if hasattr(self, "_socket"):
             self._socket.close()  # not shut down: a framework may still be using the connection
 
-    def is_starved(self) -> bool:
-        """Nothing waits to be read, and no request is still on its way out."""
-        with self._lock:
-            return not self.has_input() and bool(poll(self.fd, WRITE, 0))
+    def is_receiving(self) -> bool:
+        """On a slow network, a reply still trickles in long after the server has sent its end."""
+        return self.has_input() or (bool(ages := self._ages()) and ages[1] < UNANSWERED)
 
-    def quiet_for(self) -> float:
-        """The seconds since data last moved either way, or 0 where the system does not say."""
+    def is_starved(self) -> bool:
+        """Nothing is coming in, and no request is still on its way out."""
+        with self._lock:
+            return not self.is_receiving() and bool(poll(self.fd, WRITE, 0))
+
+    def is_surely_quiet(self) -> bool:
+        return min(self._ages(), default=0) >= UNANSWERED
+
+    def _ages(self) -> list[float]:
+        """The seconds since data last went out and came in, where the system says."""
         with self._lock, contextlib.suppress(OSError):
             if sys.platform == "linux":
                 info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-                return float(min(_TCP_INFO.unpack(info)) / 1000)
-        return 0.0
+                return [each / 1000 for each in _TCP_INFO.unpack(info)]
+        return []
 
     def start_afresh(self) -> None:
         """In a forked child, let go of the parent's socket, so that nothing the driver does can reach it."""

@@ -310,7 +310,7 @@ class PsycopgLink:
         return self._tether.has_input()
 
     def is_starved(self) -> bool:
-        return self._pgconn.transaction_status == _ACTIVE and not self._tether.has_input()
+        return self._pgconn.transaction_status == _ACTIVE and not self._tether.is_receiving()
 
     def cut(self) -> None:
         self._prepare_cancel()
