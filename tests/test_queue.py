@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 
 import psycopg
 import pymysql
@@ -40,6 +41,18 @@ def test_they_run_in_order_before_the_next_statement(db, direct):
 
     assert db.run(body) == 3000
     assert [int(item.partition(";")[0]) for item in items(direct)] == list(range(3000))
+
+
+def test_what_one_leaves_open_does_not_swallow_the_next(db, direct):
+    def body(tx, left_open, closing, then):
+        tx.queue(f"INSERT INTO orders (item) VALUES {left_open}")
+        getattr(tx, then)(f"INSERT INTO orders (item) VALUES {closing}")
+
+    comments = [(f"('a') {opening}", "('b') /* fine */") for opening in ("/* oops", "/*/", "/*!999999 oops")]
+    for pair, then in itertools.product([*comments, ('("a', '(")')], ["queue", "execute"]):
+        with pytest.raises((psycopg.ProgrammingError, pymysql.ProgrammingError)):
+            db.run(body, *pair, then)
+    assert items(direct) == []
 
 
 @pytest.mark.parametrize("then", ["nothing", "a statement", "a savepoint"])

@@ -74,7 +74,7 @@ class Course(NamedTuple):
     """So the server may not count its transaction as begun."""
     declines_to_wait: bool = False
     is_one: bool = False
-    """It is not empty, and has no semicolon but at its end, whether or not we would take that for code."""
+    """It is not empty, leaves no quote or comment open, and has no semicolon but at its end, even in one."""
 
 
 def names_in(sql: str) -> frozenset[str]:
@@ -101,7 +101,8 @@ def _code_and_quoted_names(sql: str) -> tuple[str, list[str]]:
 
 
 def _read(sql: bytes) -> Course:
-    spelled, quoted = _code_and_quoted_names(sql.decode(errors="replace"))
+    # What is left open takes this semicolon in, as it would a statement that was sent behind it.
+    spelled, quoted = _code_and_quoted_names(sql.decode(errors="replace") + "\n;")
     code = _FOR_ONE_STATEMENT.sub("", _PROGRAM.sub(r"\1create", squeezed(spelled)))
     statements = ["call"] if code.startswith("begin not atomic") else statements_in(code)
     writes = any(map(_writes, statements))
@@ -141,7 +142,7 @@ def _read(sql: bytes) -> Course:
         shapes_next=len(statements) == 1 and code.startswith("set transaction"),
         uses_no_table=all(_QUERY.match(each) and " from " not in each for each in statements),
         declines_to_wait=bool(re.search(r"\bnowait\b", code)),
-        is_one=bool(statements) and b";" not in sql.rstrip(b"; \t\r\n"),
+        is_one=bool(statements) and spelled.endswith(";") and b";" not in sql.rstrip(b"; \t\r\n"),
     )
 
 
