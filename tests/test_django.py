@@ -130,6 +130,20 @@ def test_an_error_from_a_commit_hook_is_raised_with_a_note_and_never_rerun(shop,
     assert "is saved" in raised.value.__notes__[-1] and items(direct) == ["tea"]
 
 
+def test_ctrl_c_in_a_commit_hook_says_that_it_committed(shop, direct):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    @shop.transactional_
+    def place():
+        Order.objects.create(item="tea")
+        transaction.on_commit(interrupt, shop.alias)
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        place()
+    assert shop.resolve(raised.value.token) is True and items(direct) == ["tea"]
+
+
 def test_atomics_silent_rollback_is_raised_unless_it_was_asked_for(shop, direct):
     @shop.transactional_
     def place(ask):

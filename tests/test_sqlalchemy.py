@@ -21,10 +21,11 @@ from sqlalchemy.orm import (
     scoped_session,
     sessionmaker,
 )
+from sqlalchemy.util import await_only
 from support import QUICK, backends, items, round_trips
 
 from ridethrough import CommitUnknown, UsageError
-from ridethrough.sqlalchemy import on_commit, protect, stats, transactional
+from ridethrough.sqlalchemy import on_commit, protect, resolve, stats, transactional
 from ridethrough.sqlalchemy import url as url_for
 
 every_driver = pytest.mark.parametrize("front_end", SQLALCHEMY)
@@ -414,8 +415,6 @@ def test_an_async_creator_runs_on_the_applications_loop(url, relay, direct):
 
 @pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
 def test_a_cancelled_commit_has_its_token(url, relay, direct, driver):
-    from ridethrough.sqlalchemy import resolve
-
     async def main():
         engine = protect(create_async_engine(url_for(url, driver)))
 
@@ -432,6 +431,70 @@ def test_a_cancelled_commit_has_its_token(url, relay, direct, driver):
         await place()
         await engine.dispose()
 
+    asyncio.run(main())
+    assert items(direct) == ["tea"] * 2
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+@pytest.mark.parametrize("source", [async_sessionmaker, lambda engine: engine], ids=["session", "engine"])
+def test_a_cancellation_on_the_way_back_to_the_pool_says_that_it_committed(url, direct, driver, source):
+    async def main():
+        engine = protect(create_async_engine(url_for(url, driver)))
+
+        @transactional(source(engine))
+        async def place(handle):
+            await handle.execute(sa.insert(Order).values(item="tea"))
+            event.listen(engine.sync_engine, "reset", cancel, once=True)
+
+        def cancel(*_):
+            task.cancel()
+            await_only(asyncio.sleep(0))
+
+        task = asyncio.create_task(place())
+        with pytest.raises(asyncio.CancelledError) as raised:
+            await task
+        assert await resolve(engine, raised.value.token) is True
+        await engine.dispose()
+
+    asyncio.run(main())
+    assert items(direct) == ["tea"]
+
+
+def test_a_cancellation_between_the_functions_own_commit_and_its_end_does_not(url, direct):
+    async def main():
+        engine = protect(create_async_engine(url_for(url, "asyncpg")))
+
+        @transactional(async_sessionmaker(engine))
+        async def place(session):
+            session.add(Order(item="first half"))
+            await session.commit()
+            raise asyncio.CancelledError
+
+        with pytest.raises(asyncio.CancelledError) as raised:
+            await place()
+        await engine.dispose()
+        return raised.value
+
+    assert not hasattr(asyncio.run(main()), "token") and items(direct) == ["first half"]
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "AUTOCOMMIT"])
+def test_asyncpgs_command_timeout_keeps_its_type(url, direct, level):
+    async def main():
+        options = {"isolation_level": level, "connect_args": {"command_timeout": 1.5}}
+        engine = protect(create_async_engine(url_for(url, "asyncpg"), **options))
+
+        async def place(seconds):
+            async with engine.begin() as connection:
+                await connection.execute(slow_insert, {"seconds": seconds})
+
+        await place(0)  # so that it is prepared
+        with pytest.raises(TimeoutError):
+            await place(60)
+        await place(0)
+        await engine.dispose()
+
+    slow_insert = text("INSERT INTO orders (item) SELECT 'tea' FROM pg_sleep(:seconds)")
     asyncio.run(main())
     assert items(direct) == ["tea"] * 2
 

@@ -153,6 +153,7 @@ def rerun(
     carried.before_rerun += filter(None, [before_rerun])
 
     async def attempt(unit: Unit) -> T:
+        unit.next_commit_is_last = options is not None  # nothing can commit inside its atomic block
         with connecting_within(unit.budget):
             connection.close_if_health_check_failed()
             connection.ensure_connection()

@@ -77,12 +77,13 @@ class AsyncpgLink(ScriptLink):
         private.note_asyncpg_transaction(self._adapted, True)
         self._failed = False
         error = self._attempt(call.run)
-        if self.status() is Status.IDLE:  # BEGIN failed, or asyncpg refused the parameters and sent nothing
+        if self.status() is Status.IDLE:  # BEGIN failed, or asyncpg refused the parameters or timed out
             try:
                 await_only(self._sync())
             except _ERRORS as failure:
                 self._after_error(failure)
-                error = private.asyncpg_error(self._adapted, failure)
+                if not (error and isinstance(failure, asyncpg.InFailedSQLTransactionError)):
+                    error = private.asyncpg_error(self._adapted, failure)
             if self.status() is Status.IDLE:
                 private.note_asyncpg_transaction(self._adapted, False)
         return error

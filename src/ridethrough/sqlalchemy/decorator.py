@@ -173,6 +173,7 @@ async def _run(
             # It may roll back and go on after an error of its own, but a conflict means running again.
             if conflict := unit.conflict():
                 raise conflict
+            unit.next_commit_is_last = True
             target.commit()
             return result
 

@@ -9,6 +9,7 @@ from ridethrough.coroutines import drive
 from ridethrough.engine.client import Client
 from ridethrough.engine.options import Options
 from ridethrough.engine.reruns import prepare_rerun, transient_cause
+from ridethrough.engine.settle import COMMITTED_TOKEN, note_interruption
 from ridethrough.engine.transaction import Phase, Transaction
 from ridethrough.errors import Error, RetryExhausted, UsageError
 from ridethrough.policy import Budget, RetryPolicy, involves_doubt
@@ -56,6 +57,7 @@ class Unit:
         """Those on the function's own connection."""
         self.saved = self.failed = self.must_not_commit = False
         self.can_rerun = True
+        self.next_commit_is_last = False
         self._pinned: Guest | None = None
 
     @property
@@ -84,6 +86,11 @@ class Unit:
             guest.unit = outer
             if not was_pinned and guest.lease.line is None:
                 guest.forget_state()  # a rerun sets again whatever this attempt set
+
+    @property
+    def has_committed_whole(self) -> bool:
+        own = self.own
+        return bool(self.next_commit_is_last and own and own.phase is Phase.COMMITTED and own.wrote)
 
     def note_saved(self) -> None:
         self.saved = True
@@ -165,6 +172,11 @@ async def _rerun(
                 if carried.restores_on_failure and not unit.saved:
                     carried.restore()
                 raise
+        except BaseException as interruption:
+            # A framework goes on after its commit: it runs callbacks, and gives the connection back.
+            if unit.has_committed_whole and "token" not in vars(interruption):
+                note_interruption(interruption, COMMITTED_TOKEN)
+            raise
         finally:
             unit.is_open = False
             _current.reset(reset)
