@@ -245,21 +245,18 @@ def test_an_oversized_statement_fails_at_once_and_its_transaction_goes_on(app, d
 
 
 @everywhere
-def test_a_connection_that_timed_out_idle_is_unnoticed(app, server, direct, events):
-    app.autocommit(insert("before"))
+def test_a_connection_that_timed_out_idle_is_unnoticed(server, url, open_app, direct, relay, events):
     server.primary.query("SET GLOBAL wait_timeout = 1")
     try:
-        app.autocommit("SELECT 1")
-        others = (
-            "SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND id <> CONNECTION_ID()"
-        )
-        for (thread,) in direct.query(others):
-            with contextlib.suppress(Exception):
-                direct.query(f"KILL {thread}")
-        app.autocommit("SELECT 1")  # on a connection with the short timeout
+        app = open_app(url)
+        app.autocommit(insert("before"))
     finally:
         server.primary.query("SET GLOBAL wait_timeout = DEFAULT")
+    others = "SELECT id FROM information_schema.processlist WHERE db = DATABASE() AND id <> CONNECTION_ID()"
+    relay.silence(new_connections=False)
     wait_until(lambda: not direct.query(others))
+    events.clear()
+    threading.Timer(0.1, relay.resume).start()  # so that it seems sound when it is taken
     app.transactional(lambda tx: tx.sql(insert("after")))
     assert (items(direct), of_type(events, Retrying)) == (["before", "after"], [])
 

@@ -178,6 +178,8 @@ class Guest:
             except Exception:
                 if not line.is_lost:
                     raise
+            if not self.in_transaction:  # a pool does this last, before the connection lies idle
+                self.lease.release()
 
     def arrive(self, line: Line) -> None:
         self.lease.line, self.lease.latest = line, link_of(line)
