@@ -25,6 +25,7 @@ from sqlalchemy.util import await_only
 from support import QUICK, backends, items, round_trips
 
 from ridethrough import CommitUnknown, UsageError
+from ridethrough.lab import wait_until
 from ridethrough.sqlalchemy import on_commit, protect, resolve, stats, transactional
 from ridethrough.sqlalchemy import url as url_for
 
@@ -476,6 +477,36 @@ def test_a_cancellation_between_the_functions_own_commit_and_its_end_does_not(ur
         return raised.value
 
     assert not hasattr(asyncio.run(main()), "token") and items(direct) == ["first half"]
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_login_that_outlives_its_cancellation_is_closed(direct, driver):
+    async def main():
+        engine = protect(create_async_engine(url_for(direct.url, driver)))
+        dialling, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        @event.listens_for(engine.sync_engine, "do_connect")
+        def connect(dialect, record, args, params):
+            if asyncio._get_running_loop() is loop:  # and not the prober's
+                dialling.set()
+                with contextlib.suppress(asyncio.CancelledError):  # as wait_for may on Python 3.11
+                    await_only(asyncio.sleep(60))
+                made.append(dialect.connect(*args, **params))
+                return made[-1]
+            return None
+
+        task = asyncio.create_task(engine.connect().start())
+        await dialling.wait()
+        task.cancel()
+        await asyncio.to_thread(wait_until, lambda: made and is_closed(made[0].driver_connection))
+        assert task.cancelled() and len(made) == 1
+        await engine.dispose()
+
+    def is_closed(connection):
+        return connection.closed if driver == "psycopg" else connection.is_closed()
+
+    made = []
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("level", ["READ COMMITTED", "AUTOCOMMIT"])

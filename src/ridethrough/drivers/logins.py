@@ -3,12 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import wait
+from functools import partial
 from typing import Any, TypeVar
 
 from ridethrough.runtime.base import CHECK_EVERY
 from ridethrough.runtime.threads import run_aside
 
 T = TypeVar("T")
+
+
+def _close(connection: Any) -> None:
+    connection.close()
 
 
 def connect_aside(connect: Callable[[], T], give_up: Callable[[], bool], timed_out: Exception) -> T:
@@ -25,7 +30,11 @@ def connect_aside(connect: Callable[[], T], give_up: Callable[[], bool], timed_o
 
 
 async def connect_in_task(
-    connect: Awaitable[T], give_up: Callable[[], bool], timed_out: Exception, longest: float
+    connect: Awaitable[T],
+    give_up: Callable[[], bool],
+    timed_out: Exception,
+    longest: float,
+    close: Callable[[T], object] = _close,
 ) -> T:
     """The same on asyncio. One that the caller has left runs on for `longest` seconds at most."""
     task: asyncio.Future[Any] = asyncio.ensure_future(connect)
@@ -36,14 +45,14 @@ async def connect_in_task(
     except BaseException:
         if longest:
             task.get_loop().call_later(longest, task.cancel)
-            task.add_done_callback(_close_late)
         else:
-            task.cancel()
+            task.cancel()  # it may finish all the same: on Python 3.11, wait_for can swallow this
+        task.add_done_callback(partial(_close_late, close=close))
         raise
     result: T = task.result()
     return result
 
 
-def _close_late(login: Any) -> None:
+def _close_late(login: Any, close: Callable[[Any], object] = _close) -> None:
     if not (login.cancelled() or login.exception()):
-        login.result().close()
+        close(login.result())

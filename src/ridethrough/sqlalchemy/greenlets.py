@@ -43,7 +43,17 @@ GREENLETS = Greenlets()
 
 
 def connect_in_task(connect: Callable[[], T], give_up: Callable[[], bool], timed_out: Exception) -> T:
-    return await_only(logins.connect_in_task(greenlet_spawn(connect), give_up, timed_out, 0))
+    return await_only(logins.connect_in_task(greenlet_spawn(connect), give_up, timed_out, 0, _close_soon))
+
+
+def _close_soon(connection: Any) -> asyncio.Future[None]:
+    """SQLAlchemy's adapters can close only in a greenlet."""
+
+    def close() -> None:
+        with contextlib.suppress(Exception):
+            connection.close()
+
+    return asyncio.ensure_future(greenlet_spawn(close))
 
 
 class LinkOnLoop:
