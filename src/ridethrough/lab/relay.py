@@ -194,7 +194,6 @@ class _Session:
                 self._reply_fault = fault if fault and fault.side == "reply" else self._reply_fault
                 if self._answered:
                     self._answered = False
-                    self._relay.round_trips += 1
                     if self._relay.latency:
                         time.sleep(self._relay.latency)
                 self._server.sendall(b"".join(messages))
@@ -217,7 +216,9 @@ class _Session:
                         continue
                     self._reply_fault = None
                     self._fire(fault)
-                self._answered = True
+                if not self._answered:  # counted here, since nobody waits for an answer to a goodbye
+                    self._answered = True
+                    self._relay.round_trips += 1
                 self._client.sendall(b"".join(kept))
                 kept = []
         self.close()
